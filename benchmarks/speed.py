@@ -6,9 +6,7 @@ Needs torch and Numba, and Triton on a GPU. ssspy is timed if it is installed.
 """
 
 import argparse
-import platform
 import statistics
-import time
 from functools import partial
 from importlib.util import find_spec
 
@@ -16,6 +14,8 @@ import torch
 
 import torchbss
 from torchbss.priors import Laplace
+
+from .timing import describe, seconds
 
 
 def plain_ogive(X, n_iter, step_size=0.1):
@@ -45,15 +45,6 @@ def ours(kind, X, n_iter, **options):
 
 def with_backward(run, X, n_iter):
     torch.view_as_real(run(X.detach().requires_grad_(), n_iter)).square().sum().backward()
-
-
-def seconds(function, device):
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    function()
-    wait()
-    return time.perf_counter() - start
 
 
 def measure(jobs, device, rounds):
@@ -132,10 +123,7 @@ def main():
     args = parser.parse_args()
     device = torch.device(args.device)
     on_gpu = device.type == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(device.index or 0)
-    machine = torch.cuda.get_device_name(device) if on_gpu else platform.machine()
-    print(f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}, {args.shape}")
+    print(f"{describe(device)}, {args.shape}")
     torch.manual_seed(0)
     for batch in args.batch or [1, 16, 64][: 2 + on_gpu]:
         X = torch.randn(batch, *args.shape, dtype=torch.cfloat, device=device)

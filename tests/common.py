@@ -1,11 +1,22 @@
 """Signals, priors and comparisons that several test files use."""
 
+from importlib.util import find_spec
+
+import pytest
 import torch
 from torch import nn
 
 from torchbss import NGIVA, OGIVE
 
 SEPARATORS = [OGIVE, NGIVA]
+GPU = torch.cuda.is_available()
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+BACKENDS = ["numba", pytest.param("triton", marks=needs_triton)]
+
+
+def device_for(backend):
+    return "cuda" if backend == "triton" and GPU else "cpu"
 
 
 def mixture(batch=2, bins=9, mics=3, frames=60, dtype=torch.complex128):

@@ -6,20 +6,15 @@ Triton runs on the GPU if there is one, and otherwise in its interpreter, on few
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
-from common import Pooled, Smoothed, assert_close, gradient, mixture
+from common import BACKENDS, GPU, Pooled, Smoothed, assert_close, device_for, gradient, mixture, needs_gpu, needs_triton
 
 from torchbss import NGIVA, OGIVE, FrontEnd, Status, ops
 from torchbss.priors import Laplace, StudentT
 
-GPU = torch.cuda.is_available()
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
-BACKENDS = ["numba", pytest.param("triton", marks=needs_triton)]
 
 # (bins, mics, sources, lengths)
 FEW = [(1, 2, 1, [1]), (35, 3, 2, [18, 0, 3]), (5, 7, 7, [2]), (3, 16, 1, [2]), (100, 2, 1, [3])]
@@ -42,10 +37,6 @@ PASSES = {
     "pooled moment": lambda frames, W, g, law: frames.moment(W, g[:, :1]),
     "law moment": lambda frames, W, g, law: frames.law_moment(W, law),
 }
-
-
-def device_for(backend):
-    return "cuda" if backend == "triton" and GPU else "cpu"
 
 
 @pytest.fixture(autouse=True)

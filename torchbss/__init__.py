@@ -2,8 +2,9 @@
 
 from . import cues, losses, metrics, ops, optim, priors, rules
 from .frontend import FrontEnd
-from .separators import NGIVA, OGIVE, Fit, History, Separator, Status
+from .separators import NGIVA, OGIVE, Fit, History, OnlineAuxIVA, OnlineNGIVA, OnlineSeparator, OnlineState, Separator, Status
 from .stft import STFT
+from .streaming import StreamingFrontEnd, StreamState
 
 __all__ = [
     "NGIVA",
@@ -12,8 +13,14 @@ __all__ = [
     "Fit",
     "FrontEnd",
     "History",
+    "OnlineAuxIVA",
+    "OnlineNGIVA",
+    "OnlineSeparator",
+    "OnlineState",
     "Separator",
     "Status",
+    "StreamState",
+    "StreamingFrontEnd",
     "cues",
     "losses",
     "metrics",

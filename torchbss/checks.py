@@ -13,8 +13,11 @@ Lengths = Tensor | Sequence[int] | None
 MAX_MICS = 64
 
 
-def check_signal(signal: object, name: str, axes: Sequence[str], complex_: bool) -> Tensor:
-    """The signal in single or double precision, if it has the given axes and kind of number."""
+def check_signal(signal: object, name: str, axes: Sequence[str], complex_: bool, may_be_empty: bool) -> Tensor:
+    """The signal in single or double precision, if it has the given axes and kind of number.
+
+    With `may_be_empty`, the last axis may have no entries.
+    """
     kind = "complex" if complex_ else "real floating-point"
     expected = f"{name} must be a {kind} tensor with axes ({', '.join(axes)})"
     if not isinstance(signal, Tensor):
@@ -24,19 +27,19 @@ def check_signal(signal: object, name: str, axes: Sequence[str], complex_: bool)
     got = f"got shape {tuple(signal.shape)}"
     if signal.ndim != len(axes):
         raise ValueError(f"{expected}, {got}")
-    if 0 in signal.shape:
+    if 0 in signal.shape[: signal.ndim - may_be_empty]:
         raise ValueError(f"{expected}, {got}: the {axes[signal.shape.index(0)]} axis is empty")
     if signal.shape[axes.index("mic")] > MAX_MICS:
         raise ValueError(f"{expected}, {got}: the limit is {MAX_MICS} mics; are the axes in order?")
     return signal.to(torch.promote_types(signal.dtype, torch.float32))
 
 
-def check_spectra(X: object) -> Tensor:
-    return check_signal(X, "X", ("batch", "freq", "mic", "frame"), complex_=True)
+def check_spectra(X: object, may_be_empty: bool = False) -> Tensor:
+    return check_signal(X, "X", ("batch", "freq", "mic", "frame"), complex_=True, may_be_empty=may_be_empty)
 
 
-def check_wave(wave: object) -> Tensor:
-    return check_signal(wave, "wave", ("batch", "mic", "sample"), complex_=False)
+def check_wave(wave: object, may_be_empty: bool = False) -> Tensor:
+    return check_signal(wave, "wave", ("batch", "mic", "sample"), complex_=False, may_be_empty=may_be_empty)
 
 
 def check_lengths(lengths: Lengths, signal: Tensor, axis: str) -> Tensor:
@@ -56,6 +59,18 @@ def check_lengths(lengths: Lengths, signal: Tensor, axis: str) -> Tensor:
             f"got {counts.min()} to {counts.max()}"
         )
     return counts.to(signal.device)
+
+
+def check_reference(reference: int, mics: int) -> None:
+    if reference >= mics:
+        raise ValueError(f"reference is {reference}, but the mics are 0 to {mics - 1}")
+
+
+def check_sources(n_src: int | None, mics: int) -> int:
+    """The number of outputs, which is one per microphone unless given."""
+    if n_src is not None and n_src > mics:
+        raise ValueError(f"n_src is {n_src}, but {mics} mics give at most {mics} sources")
+    return n_src or mics
 
 
 def check_broadcast(value: Tensor, name: str, **axes: int) -> Tensor:
@@ -91,13 +106,21 @@ def check_range(value: float, name: str, interval: str = "(0, inf)") -> float:
     return float(value)
 
 
-def hold_positive(module: torch.nn.Module, name: str, value: float | Tensor) -> None:
+def hold_positive(module: torch.nn.Module, name: str, value: float | Tensor, scalar: bool = False) -> None:
     """Store a positive setting that may also be a tensor, or a parameter to be learned."""
     if not isinstance(value, Tensor):
         setattr(module, name, check_range(value, name))
+    elif scalar and value.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {tuple(value.shape)}")
     elif not value.is_floating_point() or not (value.isfinite() & (value > 0)).all():
         raise ValueError(f"{name} must hold positive floating-point numbers, got {value}")
     elif isinstance(value, torch.nn.Parameter):
         module.register_parameter(name, value)
     else:
         module.register_buffer(name, value)
+
+
+def plain_settings(module: torch.nn.Module) -> str:
+    """A module's public attributes, for its `extra_repr`."""
+    public = (name for name in vars(module) if name != "training" and not name.startswith("_"))
+    return ", ".join(f"{name}={getattr(module, name)!r}" for name in public)

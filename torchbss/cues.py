@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .checks import check_broadcast
 from .linalg import unit
+from .stft import frequencies
 
 __all__ = ["Direction"]
 
@@ -36,3 +38,18 @@ class Direction:
         towards = unit(self.towards.to(hertz).reshape(-1, 1, 1, 3))
         lead = (self.mics.to(hertz) * towards).sum(-1) / SPEED_OF_SOUND
         return torch.exp(2j * math.pi * hertz[:, None] * lead)
+
+
+def steering_of(cue: Direction | Tensor, X: Tensor, sample_rate: float | None) -> Tensor:
+    """The mixing vectors, (batch, freq, mic), that a cue gives for spectra X."""
+    if isinstance(cue, Direction):
+        vector = cue.steering(frequencies(X, sample_rate))
+    elif not isinstance(cue, Tensor):
+        kind = type(cue).__name__
+        raise TypeError(f"cue must be a cues.Direction or a tensor of steering vectors, got {kind}")
+    elif not cue.isfinite().all():
+        raise ValueError("the cue's steering vector holds NaN or infinity")
+    else:
+        vector = cue.to(X.device)
+    batch, bins, mics, _ = X.shape
+    return check_broadcast(vector, "the cue's steering vector", batch=batch, freq=bins, mic=mics)

@@ -1,18 +1,17 @@
 """Waveforms in, waveforms out."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .checks import Lengths, check_count, check_lengths, check_range, check_wave
+from .checks import Lengths, check_lengths, check_range, check_wave
 from .cues import Direction
 from .eager import eager
 from .ops import valid
 from .separators import OGIVE, Fit, Separator
 from .separators.groups import in_groups
-from .stft import STFT
+from .stft import STFT, frame_length
 
 FRAME_SECONDS = 0.032
 
@@ -56,19 +55,17 @@ class FrontEnd(nn.Module):
         check_range(sample_rate, "sample_rate")
         self.separator = OGIVE() if separator is None else separator
         self.sample_rate = sample_rate
-        if n_fft is None:
-            n_fft = 2 ** max(round(math.log2(FRAME_SECONDS * sample_rate)), 2)
-        self.stft = STFT(n_fft, max(check_count(n_fft, "n_fft") // 4, 1) if hop is None else hop)
+        self.stft = STFT.with_defaults(frame_length(FRAME_SECONDS, sample_rate), n_fft, hop)
 
     def forward(
-        self, wave: Tensor, lengths: Lengths = None, cue: Direction | None = None, **keywords: Any
+        self, wave: Tensor, lengths: Lengths = None, cue: Direction | Tensor | None = None, **keywords: Any
     ) -> Tensor:
         """The output of `estimate`."""
         return self.estimate(wave, lengths, cue, **keywords).output
 
     @eager
     def estimate(
-        self, wave: Tensor, lengths: Lengths = None, cue: Direction | None = None, **keywords: Any
+        self, wave: Tensor, lengths: Lengths = None, cue: Direction | Tensor | None = None, **keywords: Any
     ) -> Fit:
         """The separator's fit, with waveforms as its output.
 

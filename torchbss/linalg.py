@@ -60,6 +60,29 @@ def cholesky(C: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
     return upper.triu().mH, D
 
 
+def solve_positive(A: Tensor, B: Tensor) -> Tensor:
+    """A⁻¹ B for positive definite A, by elimination. Only A's lower triangle is read."""
+    pivot = 1 / A[..., :1, :1].real
+    first = B[..., :1, :] * pivot
+    if A.shape[-1] == 1:
+        return first
+    column = A[..., 1:, :1]
+    row = column.mH * pivot
+    rest = solve_positive(A[..., 1:, 1:] - column * row, B[..., 1:, :] - column * first)
+    return torch.cat([first - row @ rest, rest], -2)
+
+
+def fold(H: Tensor) -> Tensor:
+    """Hermitian matrices as real ones: real parts up to the diagonal, imaginary parts above it."""
+    return H.real.tril() + H.imag.triu(1)
+
+
+def unfold(folded: Tensor) -> Tensor:
+    """The inverse of `fold`."""
+    above = folded.triu(1)
+    return torch.complex(folded.tril() + folded.tril(-1).mT, above - above.mT)
+
+
 def orthonormalise(rows: Tensor, floor: Tensor) -> Tensor:
     """Gram-Schmidt, which equals decorrelating by a Cholesky factor.
 

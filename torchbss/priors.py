@@ -7,6 +7,7 @@ one at the start, and returns a non-negative weight that broadcasts against it. 
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -72,9 +73,7 @@ class StudentT(PowerLaw):
 
     def __init__(self, nu: Number = 10.0) -> None:
         super().__init__()
-        if isinstance(nu, Tensor) and nu.ndim:
-            raise ValueError(f"nu must be a scalar, got shape {tuple(nu.shape)}")
-        hold_positive(self, "nu", nu)
+        hold_positive(self, "nu", nu, scalar=True)
 
     def coefficients(self, bins: int) -> tuple[Number, Number, Number]:
         return self.nu / (self.nu + 2 * bins), 2 / (self.nu + 2 * bins), 1.0
@@ -86,11 +85,38 @@ def check_prior(prior: nn.Module) -> nn.Module:
     return prior
 
 
+def _is_plain(prior: nn.Module) -> TypeGuard[PowerLaw]:
+    """Whether its coefficients tell all: a subclass may have replaced `forward`."""
+    return isinstance(prior, PowerLaw) and type(prior).forward is PowerLaw.forward
+
+
 def law_of(prior: nn.Module, frames: Frames) -> Tensor | None:
-    """The prior's coefficients, if they tell all: a subclass may have replaced `forward`."""
-    if isinstance(prior, PowerLaw) and type(prior).forward is PowerLaw.forward:
-        return prior.law(frames.bins, frames.data)
-    return None
+    return prior.law(frames.bins, frames.data) if _is_plain(prior) else None
+
+
+def as_power_law(prior: nn.Module, bins: int) -> tuple[float, Number] | None:
+    """(γ, c) such that g(r) / g(F) = (c + (1 − c) r / F)^-γ, for a prior with a constant γ."""
+    if not _is_plain(prior):
+        return None
+    offset, slope, exponent = prior.coefficients(bins)
+    return None if isinstance(exponent, Tensor) else (exponent, offset / (offset + slope * bins))
+
+
+def is_pooled(prior: nn.Module) -> bool:
+    return getattr(prior, "pooled", False)
+
+
+def weigh(prior: nn.Module, power: Tensor) -> Tensor:
+    """Call a prior, and check that its weight broadcasts to (batch, freq or 1, source, frame)."""
+    power = power.sum(1, keepdim=True) if is_pooled(prior) else power
+    layers = (parameter.dtype for parameter in prior.parameters() if parameter.ndim > 1)
+    weight = prior((power + LEAST_POWER).to(next(layers, power.dtype)))
+    if not isinstance(weight, Tensor) or weight.is_complex():
+        raise TypeError("a prior must return a real tensor, (batch, freq or 1, source, frame)")
+    batch, bins, sources, size = power.shape
+    bins = bins if weight.ndim >= 3 and weight.shape[-3] > 1 else 1
+    axes = {"batch": batch, "freq": bins, "source": sources, "frame": size}
+    return check_broadcast(weight.to(power.dtype), "the prior's weight", **axes)
 
 
 def weights(prior: nn.Module, frames: Frames, W: Tensor) -> Tensor:
@@ -98,23 +124,12 @@ def weights(prior: nn.Module, frames: Frames, W: Tensor) -> Tensor:
 
     The prior never sees padding: items of different lengths go to it separately.
     """
-
-    def weigh(power: Tensor) -> Tensor:
-        layers = (parameter.dtype for parameter in prior.parameters() if parameter.ndim > 1)
-        weight = prior((power + LEAST_POWER).to(next(layers, power.dtype)))
-        if not isinstance(weight, Tensor) or weight.is_complex():
-            raise TypeError("a prior must return a real tensor, (batch, freq or 1, source, frame)")
-        batch, bins, sources, size = power.shape
-        bins = bins if weight.ndim >= 3 and weight.shape[-3] > 1 else 1
-        axes = {"batch": batch, "freq": bins, "source": sources, "frame": size}
-        return check_broadcast(weight.to(power.dtype), "the prior's weight", **axes)
-
-    power = frames.power(W, pooled=getattr(prior, "pooled", False))
+    power = frames.power(W, pooled=is_pooled(prior))
     size = power.shape[-1]
     if set(frames.counts) == {size}:
-        return weigh(power)
+        return weigh(prior, power)
     found = {
-        index: pad(weigh(item[..., :count]), (0, size - count))
+        index: pad(weigh(prior, item[..., :count]), (0, size - count))
         for index, (item, count) in enumerate(zip(power.split(1), frames.counts, strict=True))
         if count
     }

@@ -1,6 +1,8 @@
 """The short-time Fourier transform of padded batches, with a periodic Hann window."""
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 import torch
@@ -21,6 +23,11 @@ def frequencies(X: Tensor, sample_rate: float | None) -> Tensor:
     return torch.linspace(0, nyquist, X.shape[1], dtype=X.dtype.to_real(), device=X.device)
 
 
+def frame_length(seconds: float, sample_rate: float) -> int:
+    """The power of two nearest to a duration."""
+    return 2 ** max(round(math.log2(seconds * sample_rate)), 2)
+
+
 @dataclass(frozen=True)
 class STFT:
     """Frame t is centred on sample t · hop, and the signal is continued with zeros."""
@@ -34,6 +41,12 @@ class STFT:
         if check_count(self.hop, "hop", least=1) > self.n_fft // 2:
             raise ValueError(f"hop must be at most half of n_fft ({self.n_fft}), got {self.hop}")
 
+    @classmethod
+    def with_defaults(cls, default: int, n_fft: int | None, hop: int | None) -> "STFT":
+        """Frames of `default` samples and a hop of a quarter frame, unless these are given."""
+        n_fft = default if n_fft is None else check_count(n_fft, "n_fft")
+        return cls(n_fft, max(n_fft // 4, 1) if hop is None else hop)
+
     def frames(self, samples: Count) -> Count:
         """The number of frames for a length: enough that the last sample lies between centres."""
         return (samples + self.hop - 1) // self.hop + 1
@@ -42,8 +55,27 @@ class STFT:
         """(batch, channel, sample) to (batch, freq, channel, frame)."""
         wave = check_wave(wave)
         half, samples = self.n_fft // 2, wave.shape[-1]
-        segments = pad(wave, (half, half + -samples % self.hop)).unfold(-1, self.n_fft, self.hop)
-        return torch.fft.rfft(segments * self._window(wave)).permute(0, 3, 1, 2)
+        return self.whole_frames(pad(wave, (half, half + -samples % self.hop)))
+
+    def whole_frames(self, wave: Tensor) -> Tensor:
+        """The spectra of the frames that fit in the wave, the first starting at its first sample."""
+        if wave.shape[2] < self.n_fft:
+            shape = len(wave), self.n_fft // 2 + 1, wave.shape[1], 0
+            return wave.new_zeros(shape, dtype=wave.dtype.to_complex())
+        window, _ = _windows(self, wave.dtype, wave.device)
+        return torch.fft.rfft(wave.unfold(-1, self.n_fft, self.hop) * window).permute(0, 3, 1, 2)
+
+    def resume(self, Y: Tensor, overlap: Tensor) -> tuple[Tensor, Tensor]:
+        """Invert the next frames of a stream: a hop of samples for each, and the new `overlap`.
+
+        That is the output which later frames still add to, (batch, channel, n_fft - hop).
+        """
+        done = Y.shape[3] * self.hop
+        if not done:
+            return overlap[..., :0], overlap
+        _, window = _windows(self, overlap.dtype, overlap.device)
+        total = self._overlap_add(torch.fft.irfft(Y.permute(0, 2, 3, 1)) * window, overlap)
+        return total[..., :done], total[..., done : done + overlap.shape[2]]
 
     def inverse(self, Y: Tensor, samples: int, lengths: Tensor | None = None) -> Tensor:
         """(batch, freq, channel, frame) to (batch, channel, sample), zero beyond `lengths`.
@@ -56,20 +88,32 @@ class STFT:
                 f"the freq axis must have {self.n_fft // 2 + 1} bins, got {Y.shape[1]}"
             )
         lengths = torch.full((1,), samples, device=Y.device) if lengths is None else lengths
-        window = self._window(Y)
-        wave = self._overlap_add(torch.fft.irfft(Y.permute(0, 2, 3, 1)) * window, samples)
+        window, _ = _windows(self, Y.dtype.to_real(), Y.device)
+        kept = slice(self.n_fft // 2, self.n_fft // 2 + samples)
+        wave = self._overlap_add(torch.fft.irfft(Y.permute(0, 2, 3, 1)) * window)[..., kept]
         present = valid(self.frames(lengths), Y.shape[-1])[:, None, :, None]
-        envelope = self._overlap_add(present * window.square(), samples)
+        envelope = self._overlap_add(present * window.square())[..., kept]
         inside = valid(lengths, samples)[:, None]
         return torch.where(inside, wave, 0) / torch.where(inside, envelope, 1)
 
-    def _window(self, like: Tensor) -> Tensor:
-        return torch.hann_window(self.n_fft, dtype=like.dtype.to_real(), device=like.device)
+    def _overlap_add(self, segments: Tensor, start: Tensor | None = None) -> Tensor:
+        """Add segments (batch, channel, frame, n_fft) to `start`, each one hop after the last.
 
-    def _overlap_add(self, segments: Tensor, samples: int) -> Tensor:
-        """Sum segments (batch, channel, frame, n_fft), each one hop after the last."""
+        The oldest frame is added first, so rounding does not depend on where a stream is cut.
+        """
         pieces, frames = segments.split(self.hop, -1), segments.shape[2]
-        total = segments.new_zeros(*segments.shape[:2], frames + len(pieces), self.hop)
-        for shift, piece in enumerate(pieces):
-            total[:, :, shift : shift + frames, : piece.shape[-1]] += piece
-        return total.flatten(2)[..., self.n_fft // 2 :][..., :samples]
+        start = segments[..., 0, :0] if start is None else start
+        total = pad(start, (0, (frames + len(pieces)) * self.hop - start.shape[2]))
+        hops = total.unflatten(2, (-1, self.hop))
+        for shift, piece in reversed([*enumerate(pieces)]):
+            hops[:, :, shift : shift + frames, : piece.shape[-1]].add_(piece)
+        return total
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)  # or a later call could not use them under autograd
+def _windows(stft: STFT, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The analysis window, and the synthesis window that undoes it in an endless stream."""
+    window = torch.hann_window(stft.n_fft, dtype=dtype, device=device)
+    envelope = pad(window.square(), (0, -stft.n_fft % stft.hop)).view(-1, stft.hop)
+    return window, window / envelope.sum(0).repeat(len(envelope))[: stft.n_fft]

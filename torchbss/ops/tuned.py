@@ -14,7 +14,7 @@ from .passes import Passes
 Gradients = Sequence[Tensor | None]
 
 
-def _first_order_only() -> None:
+def first_order_only() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "the kernels have first derivatives only: for create_graph=True, run the forward "
@@ -32,7 +32,7 @@ class Relay(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        _first_order_only()
+        first_order_only()
         return None, None, ctx.back(grad)
 
 
@@ -45,7 +45,7 @@ class Covariance(Function):
 
     @staticmethod
     def backward(ctx: Any, Q: Tensor) -> Gradients:
-        _first_order_only()
+        first_order_only()
         return None, ctx.passes.project((Q + Q.mH).to(torch.complex64), *ctx.saved_tensors)
 
 
@@ -58,7 +58,7 @@ class Project(Function):
 
     @staticmethod
     def backward(ctx: Any, dY: Tensor) -> Gradients:
-        _first_order_only()
+        first_order_only()
         (W, Z), (_, wants_W, wants_Z) = ctx.saved_tensors, ctx.needs_input_grad
         dW = ctx.passes.correlate(dY, Z).to(torch.complex64) if wants_W else None
         return None, dW, ctx.passes.project(W.mH, dY) if wants_Z else None
@@ -111,7 +111,7 @@ class Quadratic(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, dZ: Tensor | None) -> Gradients:
-        _first_order_only()
+        first_order_only()
         (W, extra, Z), (*_, wants_W, _, wants_Z) = ctx.saved_tensors, ctx.needs_input_grad
         if grad is None:
             return None, None, None, None, None, dZ

@@ -14,15 +14,16 @@ from ..checks import (
     check_count,
     check_lengths,
     check_range,
+    check_reference,
     check_spectra,
     hold_positive,
+    plain_settings,
 )
-from ..cues import Direction
+from ..cues import Direction, steering_of
 from ..eager import eager
 from ..ops import tracked, valid
 from ..priors import check_prior
 from ..rules import Rate
-from ..stft import frequencies
 from .fit import Fit, History, Status
 from .groups import in_groups
 from .loop import Iteration, iterate
@@ -74,7 +75,7 @@ class Separator(nn.Module):
         return ()
 
     def forward(
-        self, X: Tensor, lengths: Lengths = None, cue: Direction | None = None, **keywords: Any
+        self, X: Tensor, lengths: Lengths = None, cue: Direction | Tensor | None = None, **keywords: Any
     ) -> Tensor:
         """The output of `estimate`: spectra (batch, freq, source, frame)."""
         return self.estimate(X, lengths, cue, **keywords).output
@@ -84,7 +85,7 @@ class Separator(nn.Module):
         self,
         X: Tensor,
         lengths: Lengths = None,
-        cue: Direction | None = None,
+        cue: Direction | Tensor | None = None,
         start: Tensor | None = None,
         history: bool = False,
         *,
@@ -105,10 +106,7 @@ class Separator(nn.Module):
         if unknown := keywords.keys() - signature(self.settings).parameters.keys():
             raise TypeError(f"{type(self).__name__} takes no argument {', '.join(sorted(unknown))}")
         X = check_spectra(X)
-        if self.reference >= X.shape[2]:
-            raise ValueError(
-                f"reference is {self.reference}, but the mics are 0 to {X.shape[2] - 1}"
-            )
+        check_reference(self.reference, X.shape[2])
         inputs = (
             X,
             check_lengths(lengths, X, "frame"),
@@ -118,8 +116,7 @@ class Separator(nn.Module):
         return in_groups(partial(self._fit, history), X[0].nbytes, *inputs)
 
     def extra_repr(self) -> str:
-        plain = {k: v for k, v in vars(self).items() if k != "training" and not k.startswith("_")}
-        return ", ".join(f"{name}={value!r}" for name, value in plain.items())
+        return plain_settings(self)
 
     def _rates(self) -> list[Rate]:
         if not isinstance(self.step_size, Tensor):
@@ -156,21 +153,17 @@ class Separator(nn.Module):
 
 
 def _steering(
-    X: Tensor, cue: Direction | None, start: Tensor | None, sample_rate: float | None
+    X: Tensor, cue: Direction | Tensor | None, start: Tensor | None, sample_rate: float | None
 ) -> Tensor:
-    batch, bins, mics, _ = X.shape
-    if cue is None:
-        start = X.new_ones(()) if start is None else start
-        name, vector = "start", torch.as_tensor(start, device=X.device)
-    elif not isinstance(cue, Direction):
-        raise TypeError(f"cue must be a cues.Direction, got {type(cue).__name__}")
-    elif start is not None:
-        raise ValueError("give either a cue or a start, not both")
-    else:
-        name, vector = "the cue's steering vector", cue.steering(frequencies(X, sample_rate))
+    if cue is not None:
+        if start is not None:
+            raise ValueError("give either a cue or a start, not both")
+        return steering_of(cue, X, sample_rate)
+    vector = X.new_ones(()) if start is None else torch.as_tensor(start, device=X.device)
     if start is not None and not vector.isfinite().all():
         raise ValueError("start holds NaN or infinity")
-    return check_broadcast(vector, name, batch=batch, freq=bins, mic=mics)
+    batch, bins, mics, _ = X.shape
+    return check_broadcast(vector, "start", batch=batch, freq=bins, mic=mics)
 
 
 def _stack(residuals: list[Tensor], like: Tensor) -> Tensor:

@@ -1,0 +1,31 @@
+"""Wall-clock timing that waits for the device."""
+
+import platform
+import statistics
+import time
+
+import torch
+
+
+def describe(device):
+    """Make the device current, and name it."""
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device.index or 0)
+    machine = torch.cuda.get_device_name(device) if on_gpu else platform.machine()
+    return f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def seconds(function, device):
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    function()
+    wait()
+    return time.perf_counter() - start
+
+
+def median_seconds(jobs, device, rounds):
+    """Per job, after a warm-up. Jobs take turns, so that a busy spell falls on all of them."""
+    samples = [[seconds(job, device) for job in jobs] for _ in range(1 + rounds)]
+    return [statistics.median(column) for column in zip(*samples[1:], strict=True)]

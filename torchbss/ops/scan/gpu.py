@@ -1,0 +1,186 @@
+"""A `Program` as a Triton kernel.
+
+A warp takes 32 bins of one stream and keeps their state in registers from the first frame to the
+last. For a sum over bins, the warps of a stream post their shares to each other through memory.
+"""
+
+import linecache
+import textwrap
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..gpu import WARP, launch
+from .graph import Value
+from .layout import row_length
+from .program import Program
+
+LARGEST = 30_000  # operations in a program; more would take too long to compile
+RESIDENT = 8  # warps that a multiprocessor can hold, however many registers they use
+
+OPERATIONS = {
+    "add": "{0} + {1}",
+    "multiply": "{0} * {1}",
+    "reciprocal": "1.0 / {0}",
+    "rsqrt": "tl.rsqrt({0})",
+    "exp": "tl.exp({0})",
+    "log": "tl.log({0})",
+    "greater": "tl.where({0} > {1}, 1.0, 0.0)",
+    "where": "tl.where({0} != 0, {1}, {2})",
+    "constant": "tl.full((BLOCK,), {detail!r}, tl.float32)",
+    "state": "state{detail}",
+    "input": "input{detail}",
+}
+
+KERNEL = """\
+def scan(state, inputs, outputs, board, frames, BLOCK: tl.constexpr, PARTS: tl.constexpr):
+    b, part, board = _enrol(board, {pools}, PARTS)
+    f = part * BLOCK + tl.arange(0, BLOCK)
+    inside = f < {bins}
+    first = b * frames + {first}
+    state += b * {state} + f
+    inputs += first * {input} + f
+    outputs += first * {output} + f
+{before}
+    for t in range(frames):
+{frame}
+        inputs += {direction} * {input}
+        outputs += {direction} * {output}
+{after}
+"""
+
+
+@triton.jit
+def _enrol(board: tl.tensor, POOLS: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
+    """This warp's stream, its part of the bins, and the stream's share of the board.
+
+    Work is dealt in the order in which warps start. Those that are waited for are then running, or
+    next in line, so that a batch larger than the card cannot deadlock.
+    """
+    ticket = tl.atomic_add(board, 1)
+    b = ticket // PARTS
+    return b, (ticket % PARTS).to(tl.int32), board + 1 + b * 2 * POOLS * PARTS
+
+
+@triton.jit
+def _pool(
+    terms: tl.tuple, inside: tl.tensor, board: tl.tensor, part: tl.tensor, t: tl.tensor,
+    FIRST: tl.constexpr, POOLS: tl.constexpr, PARTS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The sums of `terms` over all the bins of a stream.
+
+    A share is posted in one word with its frame's number, so it needs no fence. Even and odd frames
+    use separate places, since a warp can be one frame ahead of another.
+    """
+    sums = ()
+    for k in tl.static_range(len(terms)):
+        sums += (tl.sum(tl.where(inside, terms[k], 0.0), 0),)
+    if PARTS > 1:
+        board += (t % 2 * POOLS + FIRST) * PARTS
+        stamp = (t + 1).to(tl.int64) << 32
+        for k in tl.static_range(len(terms)):
+            share = sums[k].to(tl.uint32, bitcast=True).to(tl.int64)
+            tl.atomic_xchg(board + k * PARTS + part, stamp | share, sem="relaxed")
+        others = tl.arange(0, triton.next_power_of_2(PARTS))
+        posted, waiting = _read(board, others, stamp, len(terms), PARTS)
+        while waiting:
+            posted, waiting = _read(board, others, stamp, len(terms), PARTS)
+        sums = ()
+        for k in tl.static_range(len(terms)):
+            sums += (tl.sum(posted[k], 0),)
+    return sums
+
+
+@triton.jit
+def _read(
+    board: tl.tensor, others: tl.tensor, stamp: tl.tensor, COUNT: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tuple:
+    """Every warp's shares, and whether some are still missing."""
+    shares, missing = (), others < 0
+    for k in tl.static_range(COUNT):
+        words = tl.load(board + k * PARTS + others, others < PARTS, other=stamp, volatile=True)
+        shares += (words.to(tl.int32).to(tl.float32, bitcast=True),)
+        missing |= words < stamp
+    return shares, tl.max(missing.to(tl.int32), 0) > 0
+
+
+def fits(program: Program, device: torch.device) -> bool:
+    """The warps of a stream wait for each other, so the card must hold them all at once."""
+    if device.type == "cuda":
+        room = RESIDENT * torch.cuda.get_device_properties(device).multi_processor_count
+        if 2 * triton.cdiv(program.bins, WARP) > room:
+            return False
+    return program.size <= LARGEST
+
+
+def run(program: Program, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
+    """All three are contiguous. The state is updated in place."""
+    # The interpreter runs one warp after the other, so there one must take all the bins.
+    block = triton.next_power_of_2(program.bins) if triton.knobs.runtime.interpret else WARP
+    (streams, frames), parts = inputs.shape[:2], triton.cdiv(program.bins, block)
+    board = state.new_zeros(1 + streams * 2 * _pools(program) * parts, dtype=torch.int64)
+    tensors = state, inputs, outputs, board
+    launch(_kernel(program), streams * parts, *tensors, frames, BLOCK=block, PARTS=parts, num_warps=1)
+
+
+def _pools(program: Program) -> int:
+    return sum(len(sweep.pools) for sweep in program.sweeps)
+
+
+@cache
+def _kernel(program: Program) -> Any:
+    row = row_length(program.bins)
+
+    def indented(lines: Iterator[str], depth: int) -> str:
+        return textwrap.indent("\n".join(lines), "    " * depth)
+
+    stores = (f"tl.store(state + {slot * row}, state{slot}, inside)" for slot in program.changed)
+    source = KERNEL.format(
+        bins=program.bins,
+        pools=_pools(program),
+        first="frames - 1" if program.backwards else 0,
+        direction=-1 if program.backwards else 1,
+        state=len(program.state) * row,
+        input=program.inputs * row,
+        output=len(program.outputs) * row,
+        before=indented(_loads("state", len(program.state), row), 1),
+        frame=indented(_frame(program, row), 2),
+        after=indented(stores, 1),
+    )
+    # Triton reads a kernel's source back through `inspect`.
+    name, scope = f"<torchbss scan {id(program)}>", dict(globals())
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), scope)
+    return triton.jit(scope["scan"], do_not_specialize=["frames"])
+
+
+def _loads(buffer: str, slots: int, row: int) -> Iterator[str]:
+    pointer = "inputs" if buffer == "input" else buffer
+    for slot in range(slots):
+        yield f"{buffer}{slot} = tl.load({pointer} + {slot * row}, inside, other=0.0)"
+
+
+def _frame(program: Program, row: int) -> Iterator[str]:
+    def name(value: Value) -> str:
+        return f"v{value}" if value >= 0 else f"(v{-value} * -1.0)"
+
+    nodes, posted = program.graph.nodes, 0
+    yield from _loads("input", program.inputs, row)
+    for sweep in program.sweeps:
+        for index in sweep.nodes:
+            kind, operands, detail = nodes[index]
+            yield f"v{index} = " + OPERATIONS[kind].format(*map(name, operands), detail=detail)
+        if sweep.pools:
+            terms = "".join(f"{name(nodes[p].operands[0])}, " for p in sweep.pools)
+            yield f"sums = _pool(({terms}), inside, board, part, t, {posted}, {_pools(program)}, PARTS)"
+            yield from (f"v{p} = sums[{k}].broadcast_to(BLOCK)" for k, p in enumerate(sweep.pools))
+            posted += len(sweep.pools)
+    for slot, value in enumerate(program.outputs):
+        yield f"tl.store(outputs + {slot * row}, {name(value)}, inside)"
+    for slot, value in program.changed.items():
+        yield f"state{slot} = {name(value)}"

@@ -1,0 +1,86 @@
+"""Tensors as slots: rows of real numbers with one entry per bin."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .graph import Graph, Value
+from .symbols import Symbols
+
+ALIGNMENT = 16  # floats in a cache line
+
+
+def row_length(bins: int) -> int:
+    """An odd number of cache lines, so that the rows do not compete for the same cache sets."""
+    return (-(-bins // ALIGNMENT) | 1) * ALIGNMENT
+
+
+class Field(NamedTuple):
+    shape: tuple[int, ...]  # after (batch, freq)
+    is_complex: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Field":
+        return cls(tensor.shape[2:], tensor.is_complex())
+
+    @property
+    def real_shape(self) -> tuple[int, ...]:
+        return (*self.shape, 2) if self.is_complex else self.shape
+
+
+class Layout:
+    """Tensors (batch, freq, ...) one after the other in a float32 buffer (batch, slot, bin)."""
+
+    def __init__(self, fields: Sequence[Field], bins: int) -> None:
+        self.fields, self.bins, self.row = fields, bins, row_length(bins)
+        shapes = [field.real_shape for field in fields]
+        *self._firsts, self.slots = accumulate(map(math.prod, shapes), initial=0)
+        self._views = [
+            (
+                (bins, *shape),
+                (1, *(self.row * math.prod(shape[k + 1 :]) for k in range(len(shape)))),
+                first * self.row,
+            )
+            for shape, first in zip(shapes, self._firsts, strict=True)
+        ]
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The tensors may have batch and freq axes of one, except the first."""
+        buffer = tensors[0].new_empty(len(tensors[0]), self.slots, self.row, dtype=torch.float32)
+        buffer[..., self.bins :] = 0
+        for view, tensor in zip(self._split(buffer), tensors, strict=True):
+            view.copy_(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+        return buffer
+
+    def unpack(self, buffer: Tensor) -> list[Tensor]:
+        pairs = zip(self._split(buffer), self.fields, strict=True)
+        return [torch.complex(*v.unbind(-1)) if field.is_complex else v for v, field in pairs]
+
+    def symbols(self, graph: Graph, kind: str) -> list[Symbols]:
+        """Stand-ins for the tensors, to be read from the "state" or the "input"."""
+        found = []
+        for field, first in zip(self.fields, self._firsts, strict=True):
+            values = graph.arguments(kind, math.prod(field.real_shape), first)
+            parts = np.reshape(values, (1, 1, *field.shape, -1))
+            found.append(Symbols(graph, self.bins, *np.moveaxis(parts, -1, 0)))
+        return found
+
+    def values(self, symbols: Sequence[Symbols]) -> list[Value]:
+        """The content of each slot."""
+        found = []
+        for field, z in zip(self.fields, symbols, strict=True):
+            parts = np.stack([z.re, z.im], -1) if field.is_complex else z.re
+            found += np.broadcast_to(parts, (1, 1, *field.real_shape)).ravel().tolist()
+        return found
+
+    def _split(self, buffer: Tensor) -> list[Tensor]:
+        batch, step = len(buffer), self.slots * self.row
+        return [
+            buffer.as_strided((batch, *size), (step, *strides), offset)
+            for size, strides, offset in self._views
+        ]

@@ -1,0 +1,101 @@
+"""What a kernel does for one frame, and in which order."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from .graph import Graph, Value
+
+
+class Sweep(NamedTuple):
+    """One pass over the bins."""
+
+    nodes: list[Value]  # what it computes, operands first
+    pools: list[Value]  # the sums over bins that are known after it
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Reads the slots of a state and of a frame's input; writes the state and the frame's output."""
+
+    graph: Graph
+    bins: int
+    inputs: int
+    state: list[Value]
+    outputs: list[Value]
+    backwards: bool = False  # whether the frames are taken last first
+
+    @cached_property
+    def recording(self) -> "Program":
+        """Takes each frame's input and its output's gradient, and puts the state before them."""
+        inputs = self.inputs + len(self.outputs)
+        seen = self.graph.arguments("state", len(self.state)) + self.graph.arguments("input", inputs)
+        return replace(self, inputs=inputs, outputs=seen)
+
+    @cached_property
+    def adjoint(self) -> "Program":
+        """From the output of `recording` to the input's gradient. Its state is the state's."""
+        slots, old, graph = len(self.state), self.graph, Graph()
+        recorded = graph.arguments("input", len(self.recording.outputs))
+        new = [0] * len(old.nodes)
+
+        def moved(value: Value) -> Value:
+            return new[value] if value >= 0 else -new[-value]
+
+        for index in sorted(n for sweep in self.sweeps for part in sweep for n in part):
+            kind, operands, detail = old.nodes[index]
+            if kind in ("state", "input"):
+                new[index] = recorded[int(detail) + slots * (kind == "input")]
+            elif index:
+                new[index] = graph.node(kind, *map(moved, operands), detail=detail)
+        causes, given = recorded[: slots + self.inputs], recorded[slots + self.inputs :]
+        after = [moved(value) if slot in self.changed else causes[slot] for slot, value in enumerate(self.state)]
+        results = after + [*map(moved, self.outputs)]
+        seeds = zip(results, graph.arguments("state", slots) + given, strict=True)
+        found = graph.gradients(seeds, causes)
+        return Program(graph, self.bins, len(recorded), found[:slots], found[slots:], True)
+
+    @cached_property
+    def changed(self) -> dict[int, Value]:
+        """The new value of each slot of the state that gets one."""
+        before = self.graph.arguments("state", len(self.state))
+        return {slot: value for slot, value in enumerate(self.state) if value != before[slot]}
+
+    @cached_property
+    def size(self) -> int:
+        return sum(len(sweep.nodes) for sweep in self.sweeps)
+
+    @cached_property
+    def sweeps(self) -> list[Sweep]:
+        """A sweep for each round of sums over bins, and a last one for the results.
+
+        Each node is in the first sweep that needs it.
+        """
+        nodes, depth = self.graph.nodes, [0] * len(self.graph.nodes)
+        results = sorted(map(abs, [*self.changed.values(), *self.outputs]))
+        rounds: dict[int, list[Value]] = {}
+        for index in self._needed(results, set()):
+            kind, operands, _ = nodes[index]
+            depth[index] = max((depth[abs(v)] for v in operands), default=0) + (kind == "pool")
+            if kind == "pool":
+                rounds.setdefault(depth[index], []).append(index)
+        sweeps: list[Sweep] = []
+        done: set[Value] = set()
+        for _, pools in sorted(rounds.items()):
+            sweeps.append(Sweep(self._needed((nodes[p].operands[0] for p in pools), done), pools))
+            done.update(pools)
+        return [*sweeps, Sweep(self._needed(results, done), [])]
+
+    def _needed(self, results: Iterable[Value], done: set[Value]) -> list[Value]:
+        """What the results need beyond `done`, depth first, so that few values wait for a use."""
+        order, stack = [], [(value, False) for value in reversed([*results])]
+        while stack:
+            index, ready = stack.pop()
+            if ready:
+                order.append(index)
+            elif index not in done:
+                done.add(index)
+                stack.append((index, True))
+                stack += [(abs(v), False) for v in reversed(self.graph.nodes[index].operands)]
+        return order

@@ -1,0 +1,8 @@
+"""Separators that adapt frame by frame: one file per algorithm, on a shared step and state."""
+
+from .auxiva import OnlineAuxIVA
+from .base import OnlineSeparator
+from .ngiva import OnlineNGIVA
+from .state import OnlineState
+
+__all__ = ["OnlineAuxIVA", "OnlineNGIVA", "OnlineSeparator", "OnlineState"]

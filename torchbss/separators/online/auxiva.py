@@ -1,0 +1,93 @@
+"""Online auxiliary-function IVA: running covariances, and one iterative projection per frame."""
+
+import torch
+from torch import Tensor, nn
+
+from ...checks import check_range
+from ...linalg import abs2, diagonal, dot, fold, solve_positive, unfold
+from ...rules import Rate
+from .base import OnlineSeparator
+from .hearing import TINY, blend
+from .step import Adapted, Frame, identity, mixing
+
+# Added to the diagonal of a covariance.
+LOADING = 1e-5  # times its mean: what single precision cannot resolve
+EARLY_LOADING = 0.3  # the same, over the squared number of frames: the first few say little
+EMPTY = 1e-7  # for bins with nothing in them
+LEFT_OUT = 1e9  # for a dead microphone
+
+
+def _weights(frame: Frame, W: Tensor, WC: Tensor) -> Tensor:
+    """The prior's weights, for outputs that are normalised by their power under C."""
+    power = frame.emphasis * abs2(W @ frame.heard.u)
+    usual = (frame.emphasis * dot(WC, W).real).mean(1, keepdim=True) + TINY
+    if frame.sources < W.shape[3]:
+        return frame.weights(power, usual)
+    # A few loud bins can hold an output to one talker in one band and to another elsewhere.
+    # Pooling amplitudes gives the other bins their say. A cue does that job better.
+    amplitude = power * (power + TINY).rsqrt()
+    scale = torch.where(frame.cued, 1, amplitude.mean(1, keepdim=True) + TINY)
+    return frame.weights(torch.where(frame.cued, power, amplitude), usual / scale)
+
+
+def update(frame: Frame, W: Tensor, moments: Tensor, memory: Tensor) -> Adapted:
+    """The moments are the covariance C, then each source's weighted covariance V, all folded."""
+    heard, live = frame.heard, frame.heard.live.mT
+
+    def loaded(folded: Tensor, more: Tensor | float = 0.0) -> Tensor:
+        power = diagonal(folded).mean(2, keepdim=True)[..., None]
+        load = (LOADING + EARLY_LOADING / heard.number**2) * power + EMPTY + more
+        return unfold(folded + load * identity(folded))
+
+    outer, rate = fold(heard.u @ heard.u.mH), heard.rate(memory)
+    # A cued talker is not forgotten while others speak.
+    C = blend(moments[:, :, 0], outer, (rate * frame.gate).clamp_max(1))
+    W = frame.present * live * W
+    WC = W @ loaded(C)
+    g = _weights(frame, W, WC)
+    V = blend(moments[:, :, 1:], g[..., None] * outer[:, :, None], (rate * frame.present)[..., None])
+
+    A, rows = mixing(W, WC), []
+    for k in range(frame.sources):
+        a = A[..., k, None]
+        # The cued talker's row does not wait for the others to find their sources.
+        b = a if k else torch.where(frame.cued, WC[:, :, :1].mH, a)
+        w = solve_positive(loaded(V[:, :, k], LEFT_OUT * (1 - live)), b).mH
+        w = w * ((w @ b).real + TINY**2).rsqrt()
+        response = w @ a
+        a = a * response.conj() / (abs2(response) + TINY**2)
+        A = A - a @ (w @ A)  # Sherman and Morrison: A stays the inverse of W.
+        A = torch.cat([A[..., :k], a, A[..., k + 1 :]], 3)
+        rows.append(w)
+    return Adapted(torch.cat(rows, 2), torch.cat([C[:, :, None], V], 2), A)
+
+
+class OnlineAuxIVA(OnlineSeparator):
+    """Refits the filters to running covariances at every frame. It converges in a few seconds.
+
+    Args:
+        forgetting: What each frame leaves of the covariances. Lower follows moving talkers
+            sooner, and higher separates still ones better.
+
+    `OnlineSeparator` describes the other arguments.
+    """
+
+    update = staticmethod(update)
+    own_level = 0.75
+
+    def __init__(
+        self,
+        n_src: int | None = None,
+        *,
+        prior: nn.Module | None = None,
+        forgetting: float = 0.995,
+        reference: int = 0,
+    ) -> None:
+        super().__init__(n_src, prior, reference)
+        self.forgetting = check_range(forgetting, "forgetting", "[0.5, 1)")
+
+    def shapes(self, mics: int, sources: int) -> tuple[int, tuple[int, ...]]:
+        return sources, (1 + sources, mics, mics)
+
+    def options(self, bins: int) -> tuple[Rate, ...]:
+        return (1 / (1 - self.forgetting),)

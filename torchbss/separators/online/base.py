@@ -1,0 +1,118 @@
+"""The module around an online algorithm: arguments and state in, spectra and state out."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ...checks import check_count, check_reference, check_spectra, check_sources, plain_settings
+from ...cues import Direction, steering_of
+from ...eager import eager
+from ...linalg import unit
+from ...ops.scan import loop, scan
+from ...priors import Laplace, as_power_law, check_prior
+from ...rules import Rate
+from .state import FORMAT, Memory, OnlineState, check_kind, check_state
+from .step import Adapted, Step
+
+
+class OnlineSeparator(nn.Module):
+    """Base of the online separators. A subclass supplies `update`, `shapes` and `options`.
+
+    Args:
+        n_src: The number of outputs, by default one per microphone.
+        prior: A module from power to weight, `Laplace()` by default; see `torchbss.priors`.
+        reference: The microphone whose image of each source is returned.
+    """
+
+    update: ClassVar[Callable[..., Adapted]]  # see `Step`
+    own_level: ClassVar[float] = 0.0
+
+    def __init__(self, n_src: int | None, prior: nn.Module | None, reference: int) -> None:
+        super().__init__()
+        self.n_src = None if n_src is None else check_count(n_src, "n_src", least=1)
+        self.prior = Laplace() if prior is None else check_prior(prior)
+        self.reference = check_count(reference, "reference")
+
+    def shapes(self, mics: int, sources: int) -> tuple[int, tuple[int, ...]]:
+        """The number of filter rows, and the shape of one bin's moments."""
+        raise NotImplementedError
+
+    def options(self, bins: int) -> tuple[Rate, ...]:
+        """The last arguments of `update`."""
+        raise NotImplementedError
+
+    @eager
+    def forward(
+        self,
+        X: Tensor,
+        state: OnlineState | None = None,
+        cue: Direction | Tensor | None = None,
+        *,
+        sample_rate: float | None = None,
+    ) -> tuple[Tensor, OnlineState]:
+        """Separate the next frames, if any: (batch, freq, mic, frame) to (batch, freq, source, frame).
+
+        Args:
+            state: That of the last call, or None to start.
+            cue: The talker to put first, as a direction or as a steering vector that broadcasts to
+                (batch, freq, mic). It holds until the next one; a vector of zeros withdraws it.
+            sample_rate: In Hz, for a direction. X must then be one-sided.
+        """
+        X = check_spectra(X, may_be_empty=True)
+        batch, bins, mics, frames = X.shape
+        check_reference(self.reference, mics)
+        sources = check_sources(self.n_src, mics)
+        state = self._fresh(X, sources) if state is None else self._checked(state, X, sources)
+        if cue is not None:
+            vectors = steering_of(cue, X, sample_rate)
+            state = state._replace(steering=unit(vectors.cdouble()).to(X.dtype)[..., None])
+        if not frames:
+            return X[:, :, :sources], state
+
+        prior, floor = as_power_law(self.prior, bins) or (self.prior, 0.0)
+        step = Step(type(self).update, self.own_level, sources, self.reference, prior)
+        settings, flags = _row(X, floor, *self.options(bins)), state.memory.level.new_zeros(1, 1, 1, 1)
+        (*memory, condition, damaged), Y = (loop if prior is self.prior else scan)(
+            step, (*state.memory, flags, flags), X, (state.steering, settings)
+        )
+        status = (condition + damaged).view(batch).long()
+        return Y, OnlineState(FORMAT, Memory(*memory), state.steering, status)
+
+    def extra_repr(self) -> str:
+        return plain_settings(self)
+
+    def _shapes(self, X: Tensor, sources: int) -> list[tuple[int, ...]]:
+        """Those of the fields of `Memory`."""
+        batch, bins, mics, _ = X.shape
+        rows, moments = self.shapes(mics, sources)
+        per_bin = [(batch, bins, *shape) for shape in ((rows, mics), moments, (1, 1))]
+        return per_bin + [(batch, 1, 1, 1)] * 3 + [(batch, 1, mics, 1)] * 2
+
+    def _fresh(self, X: Tensor, sources: int) -> OnlineState:
+        filters, *others = self._shapes(X, sources)
+        memory = Memory(X.new_zeros(filters), *map(X.real.new_zeros, others))
+        status = X.new_zeros(len(X), dtype=torch.long)
+        return OnlineState(FORMAT, memory, X.new_zeros(*X.shape[:3], 1), status)
+
+    def _checked(self, state: OnlineState, X: Tensor, sources: int) -> OnlineState:
+        check_state(state, OnlineState)
+        steering = state.steering
+        if steering.shape[:3] != X.shape[:3]:
+            raise ValueError(
+                f"the state is for (batch, freq, mic) = {tuple(steering.shape[:3])}, "
+                f"but the input has {tuple(X.shape[:3])}"
+            )
+        if [field.shape for field in state.memory] != self._shapes(X, sources):
+            raise ValueError(f"the state is not that of {type(self).__name__} with {sources} sources")
+        check_kind(steering, X)
+        return state
+
+
+def _row(X: Tensor, *values: Rate) -> Tensor:
+    """Numbers and scalar tensors as one tensor (1, 1, value)."""
+    like = {"dtype": X.dtype.to_real(), "device": X.device}
+    if any(isinstance(value, Tensor) for value in values):
+        return torch.stack([torch.as_tensor(value, **like) for value in values]).view(1, 1, -1)
+    return torch.tensor([[values]], **like)

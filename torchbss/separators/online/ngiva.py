@@ -1,0 +1,76 @@
+"""Online natural-gradient IVA (Harris, Rivet, Naqvi, Chambers and Jutten, 2015)."""
+
+import torch
+from torch import Tensor, nn
+
+from ...checks import check_range, hold_positive
+from ...linalg import abs2, norm2
+from ...rules import Rate
+from .base import OnlineSeparator
+from .hearing import TINY, blend
+from .step import SPECTRUM_MEMORY, Adapted, Frame, identity, mixing
+
+EMPTY = 1e-8  # a bin with less of the normalised power takes smaller steps
+LONGEST_STEP = 0.25  # in the norm of S; longer ones can leave W nearly singular
+WEAKEST = 1e-4  # an output this far under its bin is not raised further
+
+
+def update(frame: Frame, W: Tensor, moments: Tensor, mu: Tensor, smoothing: Tensor) -> Adapted:
+    """Equations 8 to 10. The moments are ξ, then the running power of each output."""
+    heard, sources = frame.heard, frame.sources
+    y = frame.present * (W @ heard.u)
+    xi = blend(moments[:, :, :1], abs2(heard.u).mean(2, keepdim=True), 1 - smoothing)
+    xi = torch.where(heard.pace > 0, xi, moments[:, :, :1])
+    powers = blend(moments[:, :, 1:], abs2(y), heard.rate(SPECTRUM_MEMORY))
+
+    # With a cue or a background, weak outputs matter: act as if all had their bin's level.
+    background, spectrum = W.shape[2] - sources, frame.emphasis**2
+    usual = powers[:, :, :sources].mean(1, keepdim=True) + TINY
+    boost = spectrum / (powers + WEAKEST * spectrum + TINY)
+    if not background:
+        usual, boost = (torch.where(frame.cued, value, 1) for value in (usual, boost))
+    g = frame.weights(abs2(y[:, :, :sources]), usual)
+    score = torch.cat([g * y[:, :, :sources], y[:, :, sources:]], 2)  # The background is Gaussian.
+
+    R = score @ (boost * y).mH
+    # A cued talker is not forgotten while others speak.
+    S = mu * (heard.pace > 0) * frame.gate * (xi + EMPTY).rsqrt() * (1 - identity(R)) * R
+    excess = norm2(S).sum(2, keepdim=True) / LONGEST_STEP**2
+    W = W - excess.clamp_min(1).rsqrt() * (S @ W)
+    W = W * (norm2(W) + TINY).rsqrt()
+    used = frame.present * heard.live.mT * W
+    return Adapted(W, torch.cat([xi, powers], 2), mixing(used, used))
+
+
+class OnlineNGIVA(OnlineSeparator):
+    """One natural-gradient step per frame. It takes about a minute to converge.
+
+    Args:
+        step_size: μ, for the Laplace prior; others are scaled to match it at the usual level.
+            A number, or a scalar tensor or parameter.
+        smoothing: β, the memory of the power that each bin's step is divided by.
+
+    `OnlineSeparator` describes the other arguments.
+    """
+
+    update = staticmethod(update)
+    step_size: Rate
+
+    def __init__(
+        self,
+        n_src: int | None = None,
+        *,
+        prior: nn.Module | None = None,
+        step_size: Rate = 2.0,
+        smoothing: float = 0.5,
+        reference: int = 0,
+    ) -> None:
+        super().__init__(n_src, prior, reference)
+        hold_positive(self, "step_size", step_size, scalar=True)
+        self.smoothing = check_range(smoothing, "smoothing", "[0, 1)")
+
+    def shapes(self, mics: int, sources: int) -> tuple[int, tuple[int, ...]]:
+        return mics, (1+mics, 1)
+
+    def options(self, bins: int) -> tuple[Rate, ...]:
+        return self.step_size * bins**-0.5, self.smoothing

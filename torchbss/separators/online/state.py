@@ -1,0 +1,90 @@
+"""What a stream remembers between calls."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+FORMAT = 1  # of stored states: their fields, in order, and what those mean
+
+State = TypeVar("State")
+Streams = int | Sequence[int] | Tensor
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], state: Any) -> Any:
+    """Apply a function to each tensor of a named tuple, and of those in it."""
+    if isinstance(state, tuple):
+        return type(state)(*(map_tensors(function, field) for field in state))
+    return function(state) if isinstance(state, Tensor) else state
+
+
+def detached(state: State) -> State:
+    """The state without its autograd history."""
+    return map_tensors(Tensor.detach, state)
+
+
+def moved(state: State, device: torch.device | str) -> State:
+    """The state on another device."""
+    return map_tensors(lambda tensor: tensor.to(device=device), state)
+
+
+def cleared(tensor: Tensor, streams: Streams) -> Tensor:
+    """A copy with zeros for the streams given by an index, a list of them, or a mask."""
+    tensor = tensor.clone()
+    tensor[list(streams) if isinstance(streams, Sequence) else streams] = 0
+    return tensor
+
+
+class Memory(NamedTuple):
+    """What changes from frame to frame. A stream starts from zeros."""
+
+    filters: Tensor  # (batch, freq, row, mic), at any scale
+    moments: Tensor  # the algorithm's running means, (batch, freq, ...)
+    spectrum: Tensor  # the normalised power of each bin, (batch, freq, 1, 1)
+    level: Tensor  # the input's power, (batch, 1, 1, 1)
+    frames: Tensor  # how many were heard, (batch, 1, 1, 1)
+    agreement: Tensor  # how well frames usually fit the cue, (batch, 1, 1, 1)
+    shares: Tensor  # the normalised power of each microphone lately, (batch, 1, mic, 1)
+    dead: Tensor  # one for a microphone that is left out, (batch, 1, mic, 1)
+
+
+class OnlineState(NamedTuple):
+    """The state of an online separator. Calls return a new one and leave the old one as it was."""
+
+    format: int
+    memory: Memory
+    steering: Tensor  # the last cue, or zeros; (batch, freq, mic, 1)
+    status: Tensor  # (batch,) flags of `Status`
+
+    detach = detached
+    to = moved
+
+    def reset(self, streams: Streams) -> "OnlineState":
+        """Start some streams afresh: an index, a list of them, or a mask. They keep their cue."""
+        fresh = map_tensors(lambda tensor: cleared(tensor, streams), self)
+        return fresh._replace(steering=self.steering)
+
+
+def check_state(state: Any, kind: type) -> None:
+    if type(state) is not kind:
+        got = type(state).__name__
+        raise TypeError(f"state must be the {kind.__name__} that the last call returned, got {got}")
+    if state.format != FORMAT:
+        raise ValueError(f"the state has format {state.format}; upgrade torchbss to read it")
+
+
+def check_kind(kept: Tensor, given: Tensor) -> None:
+    """The input must have the device and the precision of what the state kept of earlier input."""
+    if kept.device != given.device:
+        raise ValueError(f"the state is on {kept.device}: pass state.to('{given.device}')")
+    if kept.dtype != given.dtype:
+        raise ValueError(f"the stream began as {kept.dtype}, and cannot go on as {given.dtype}")
+
+
+def loadable(*kinds: type) -> None:
+    """Let `torch.load(weights_only=True)` build these. Stored states name their modules."""
+    torch.serialization.add_safe_globals([*kinds])
+
+
+loadable(Memory, OnlineState)

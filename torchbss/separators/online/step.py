@@ -1,0 +1,138 @@
+"""One frame of any online separator: screening, the cue, the algorithm's update, and scaling.
+
+This runs as torch, or is traced into a kernel by `ops.scan`. So it has no branch on data, and every
+tensor is (batch, freq or 1, rows, columns). A frame is a column.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...linalg import abs2, diagonal, norm2, solve_positive
+from ...priors import weigh
+from ..fit import Status
+from .hearing import TINY, Heard, blend, hear
+from .state import Memory
+
+# In frames.
+SPECTRUM_MEMORY = 50
+AGREEMENT_MEMORY = 2000  # long, so that a rival does not pass for the talker during a pause
+FRONT_FRAMES = 50  # for so long, a lone source without a cue is sought in front
+
+LEAST_GATE = 0.1
+
+
+class Frame(NamedTuple):
+    """A frame made ready for an algorithm."""
+
+    heard: Heard
+    sources: int
+    present: Tensor  # one per filter row: there are no more of them than live microphones
+    emphasis: Tensor  # each bin's usual amplitude
+    cued: Tensor
+    gate: Tensor  # how much better than usual the frame fits the cue; one without a cue
+    prior: Callable[[Tensor, Tensor], Tensor]
+
+    def weights(self, power: Tensor, usual: Tensor) -> Tensor:
+        """The prior's weight for each source, which is one where its power averages `usual`.
+
+        The first source is to null the frames that miss the cue.
+        """
+        g = self.prior(power, usual)
+        return torch.cat([g[:, :, :1] / self.gate, g[:, :, 1:]], 2)
+
+
+class Adapted(NamedTuple):
+    filters: Tensor
+    moments: Tensor
+    mixing: Tensor  # (batch, freq, mic, row)
+
+
+def identity(like: Tensor) -> Tensor:
+    return like.real.new_tensor(np.eye(like.shape[-1]))
+
+
+def mixing(W: Tensor, WC: Tensor) -> Tensor:
+    """C Wᴴ (W C Wᴴ)⁻¹, which is W⁻¹ if W is square. A zero row gets a zero column."""
+    G = WC @ W.mH
+    return solve_positive(G + (1e-6 * diagonal(G) + TINY).diag_embed(), WC).mH
+
+
+@dataclass(frozen=True)
+class Step:
+    update: Callable[..., Adapted]  # of a `Frame`, the filters, the moments and the options
+    own_level: float  # the frame's own part in the level that it is divided by
+    sources: int
+    reference: int
+    prior: float | nn.Module  # a power law's exponent, or any other prior
+
+    def __call__(
+        self, state: Sequence[Tensor], x: Tensor, steering: Tensor, settings: Tensor
+    ) -> tuple[Sequence[Tensor], Tensor]:
+        """The state is a `Memory` and two flags. Settings are a power law's floor, then options."""
+        old, damaged = Memory(*state[:-2]), state[-1]
+        floor, *options = (settings[:, :, k, None, None] for k in range(settings.shape[2]))
+        heard, new = hear(x, old, self.own_level)
+        u, live = heard.u, heard.live
+
+        spectrum = blend(old.spectrum, abs2(u).mean(2, keepdim=True), heard.rate(SPECTRUM_MEMORY))
+        emphasis = spectrum * (spectrum + TINY).rsqrt()
+        cued = norm2(steering.mT).sum(1, keepdim=True) > 0
+        steering = torch.where(cued, steering, x.shape[2] ** -0.5)
+        fit = _agreement(u, steering * live, emphasis)
+        agreement = blend(old.agreement, fit, heard.rate(AGREEMENT_MEMORY))
+        trust = 1 / (1 + (heard.number / FRONT_FRAMES) ** 2) if self.sources == 1 else 0
+        gate = 1 + torch.where(cued, 1, trust) * (fit / (agreement + TINY) + LEAST_GATE - 1)
+
+        def prior(power: Tensor, usual: Tensor) -> Tensor:
+            if isinstance(self.prior, nn.Module):
+                return weigh(self.prior, power / usual) / weigh(self.prior, torch.ones_like(power))
+            return (floor + (1 - floor) * power.mean(1, keepdim=True) / usual) ** -self.prior
+
+        rows = old.filters.shape[2]
+        W = torch.where(norm2(old.filters) > TINY, old.filters, _start(steering)[:, :, :rows])
+        present = live.new_tensor(np.arange(rows)[:, None]) < live.sum(2, keepdim=True)
+        frame = Frame(heard, self.sources, present, emphasis, cued, gate, prior)
+        W, moments, A = self.update(frame, W, old.moments, *options)
+        y = (_reference(live, self.reference) * A).sum(2, keepdim=True).mT * (W @ heard.x)
+
+        filters = torch.where((heard.pace > 0) & present, W, old.filters)
+        new = new._replace(filters=filters, moments=moments, spectrum=spectrum, agreement=agreement)
+        condition = (
+            heard.silent * float(Status.SILENT)
+            + (new.dead.sum(2, keepdim=True) > 0) * float(Status.DEAD_CHANNEL)
+            + new.dead[:, :, self.reference, None] * float(Status.DEAD_REFERENCE)
+        )
+        damaged = torch.where(heard.broken, float(Status.NONFINITE), damaged)
+        return (*new, condition, damaged), y[:, :, : self.sources]
+
+
+def _reference(live: Tensor, chosen: int) -> Tensor:
+    """A column that selects the chosen microphone or, if that is dead, the first live one."""
+    mics, picked = live.shape[2], {}
+    missing = live.new_tensor(1)
+    for mic in (chosen, *(other for other in range(mics) if other != chosen)):
+        picked[mic] = missing * live[:, :, mic, None]
+        missing = missing - picked[mic]
+    return torch.cat([picked[mic] for mic in range(mics)], 2)
+
+
+def _agreement(u: Tensor, steering: Tensor, emphasis: Tensor) -> Tensor:
+    """From zero to one, how nearly the frame comes from the cue's direction alone."""
+    cosine2 = abs2(steering.mH @ u) / (norm2(steering.mT) * norm2(u.mT) + TINY)
+    mean = (emphasis * cosine2**2).mean(1, keepdim=True) / (emphasis.mean(1, keepdim=True) + TINY)
+    return mean**2
+
+
+def _start(steering: Tensor) -> Tensor:
+    """Delay and sum, above rows that block that direction."""
+    mics, a = steering.shape[2], steering.mH
+    known = abs2(a) > TINY
+    phases = torch.where(known, a * torch.where(known, abs2(a), 1).rsqrt(), 1)
+    fourier = np.fft.fft(np.eye(mics), norm="ortho")
+    rows = torch.complex(*map(a.real.new_tensor, (fourier.real, fourier.imag))) * phases
+    return torch.cat([torch.where(norm2(a) > 0.5, a, rows[:, :, :1]), rows[:, :, 1:]], 2)
