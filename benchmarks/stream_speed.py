@@ -42,7 +42,10 @@ def plain_auxiva(X, forgetting=0.995):
     eye = torch.eye(mics, dtype=X.dtype, device=X.device)
     W, V, outputs = eye.expand(*X.shape[:2], -1, -1), eye, []
     for x in X.permute(3, 0, 1, 2).contiguous()[..., None]:
-        V = forgetting * V + ((1 - forgetting) * _weights(W @ x))[..., None] * (x * x.mH)[:, :, None]
+        V = (
+            forgetting * V
+            + ((1 - forgetting) * _weights(W @ x))[..., None] * (x * x.mH)[:, :, None]
+        )
         for k in range(mics):
             w = W[:, :, k, None]
             Vw = torch.einsum("bfsmn,bfn->bfsm", V, w[:, :, 0].conj())
@@ -67,7 +70,9 @@ def check(module, X):
 
 def scans(device, shapes, rounds):
     print("\nµs per frame of the whole batch, 1025 bins\n")
-    print("| | Mics | Batch | Fused | Plain loop | Speed-up | With backward | Plain loop | Speed-up |")
+    print(
+        "| | Mics | Batch | Fused | Plain loop | Speed-up | With backward | Plain loop | Speed-up |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for kind, plain in ((OnlineNGIVA, plain_ngiva), (OnlineAuxIVA, plain_auxiva)):
         for mics, batch, frames in shapes:
@@ -78,7 +83,9 @@ def scans(device, shapes, rounds):
             cells = []
             for call in (lambda run, X: run(X), with_backward):
                 jobs = partial(call, lambda X, m=module: m(X)[0], X), partial(call, plain, few)
-                ours, theirs = np.divide(median_seconds(jobs, device, rounds), (frames, PLAIN_FRAMES))
+                ours, theirs = np.divide(
+                    median_seconds(jobs, device, rounds), (frames, PLAIN_FRAMES)
+                )
                 cells += [f"{1e6 * ours:.3g}", f"{1e6 * theirs:.0f}", f"{theirs / ours:.0f}×"]
             print(f"| {kind.__name__} | {mics} | {batch} |", " | ".join(cells), "|", flush=True)
 
@@ -86,7 +93,9 @@ def scans(device, shapes, rounds):
 @torch.inference_mode()
 def streams(device):
     print("\nOne stream on one thread, waveform to waveform, times real time\n")
-    print("| | Mics | kHz | Chunks of 10 s | Hop by hop | Hop, ms | Median, ms | 99th percentile, ms |")
+    print(
+        "| | Mics | kHz | Chunks of 10 s | Hop by hop | Hop, ms | Median, ms | 99th percentile, ms |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     cases = [(OnlineAuxIVA(), 2, 8000), (OnlineNGIVA(), 2, 8000)]
     cases += [(OnlineAuxIVA(), 6, 16000), (OnlineAuxIVA(1), 6, 16000), (OnlineNGIVA(), 6, 16000)]

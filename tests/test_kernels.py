@@ -10,7 +10,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from common import BACKENDS, GPU, Pooled, Smoothed, assert_close, device_for, gradient, mixture, needs_gpu, needs_triton
+from common import (
+    BACKENDS,
+    GPU,
+    Pooled,
+    Smoothed,
+    assert_close,
+    device_for,
+    gradient,
+    mixture,
+    needs_gpu,
+    needs_triton,
+)
 
 from torchbss import NGIVA, OGIVE, FrontEnd, Status, ops
 from torchbss.priors import Laplace, StudentT

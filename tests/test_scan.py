@@ -15,7 +15,13 @@ from torchbss.priors import PowerLaw, StudentT
 ONLINE = [OnlineAuxIVA, OnlineNGIVA]
 # (batch, bins, mics, sources, frames)
 FEW = [(2, 5, 2, 2, 3)]
-MANY = [(3, 33, 2, 1, 70), (1, 1, 3, 3, 17), (2, 257, 3, 2, 40), (1, 1025, 2, 2, 35), (2, 16, 5, 1, 20)]
+MANY = [
+    (3, 33, 2, 1, 70),
+    (1, 1, 3, 3, 17),
+    (2, 257, 3, 2, 40),
+    (1, 1025, 2, 2, 35),
+    (2, 16, 5, 1, 20),
+]
 CASES = [("numba", *size) for size in FEW + MANY] + [
     pytest.param("triton", *size, marks=needs_triton) for size in FEW + MANY * GPU
 ]
@@ -24,9 +30,11 @@ CASES = [("numba", *size) for size in FEW + MANY] + [
 @pytest.fixture(autouse=True)
 def _poisoned_outputs(monkeypatch):
     """An entry that a kernel fails to write stays NaN."""
+    new_empty = torch.Tensor.new_empty
 
-    def poisoned(tensor, *shape, **options):
-        return tensor.new_full(shape, torch.nan if tensor.is_floating_point() else 0, **options)
+    def poisoned(*arguments, **options):
+        buffer = new_empty(*arguments, **options)
+        return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
@@ -34,8 +42,8 @@ def _poisoned_outputs(monkeypatch):
 @pytest.fixture
 def runs(monkeypatch):
     """The programs that were run as kernels."""
-    seen, run = [], fused._run
-    monkeypatch.setattr(fused, "_run", lambda *given: seen.append(given[1]) or run(*given))
+    seen, run = [], fused.Runner.run
+    monkeypatch.setattr(fused.Runner, "run", lambda *given: seen.append(given[1]) or run(*given))
     return seen
 
 
@@ -55,7 +63,9 @@ def compare(backend, function, inputs, tolerance):
         return *results, *torch.autograd.grad(loss, leaves)
 
     actual = run(backend, lambda tensor: tensor.to(device_for(backend)))
-    expected = run("torch", lambda tensor: tensor.to(torch.promote_types(tensor.dtype, torch.double)))
+    expected = run(
+        "torch", lambda tensor: tensor.to(torch.promote_types(tensor.dtype, torch.double))
+    )
     for got, wanted in zip(actual, expected, strict=True):
         assert_close(got, wanted, tolerance)
 
@@ -136,7 +146,10 @@ def test_backward_keeps_checkpoints(backend):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with ops.backend(backend), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with (
+        ops.backend(backend),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+    ):
         _, state = OnlineAuxIVA()(X)
     one_state = state.memory.moments.nbytes + state.memory.filters.nbytes
     assert X.nbytes < sum(saved.values()) < X.nbytes + frames / 8 * one_state
@@ -166,7 +179,9 @@ def test_more_streams_than_the_card_holds_at_once(kind):
 @needs_gpu
 @pytest.mark.parametrize("kind", ONLINE)
 def test_a_stream_moves_between_devices(kind):
-    wave = torch.randn(2, 2, 2) @ (torch.randn(2, 2, 40000) * torch.rand(2, 2, 40).repeat_interleave(1000, 2))
+    wave = torch.randn(2, 2, 2) @ (
+        torch.randn(2, 2, 40000) * torch.rand(2, 2, 40).repeat_interleave(1000, 2)
+    )
     stream, state, outputs = StreamingFrontEnd(kind(), 8000), None, []
     for chunk, device in zip(wave.split(7001, 2), ["cuda", "cpu"] * 3, strict=True):
         with torch.autocast("cuda", torch.bfloat16):

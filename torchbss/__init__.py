@@ -2,7 +2,18 @@
 
 from . import cues, losses, metrics, ops, optim, priors, rules
 from .frontend import FrontEnd
-from .separators import NGIVA, OGIVE, Fit, History, OnlineAuxIVA, OnlineNGIVA, OnlineSeparator, OnlineState, Separator, Status
+from .separators import (
+    NGIVA,
+    OGIVE,
+    Fit,
+    History,
+    OnlineAuxIVA,
+    OnlineNGIVA,
+    OnlineSeparator,
+    OnlineState,
+    Separator,
+    Status,
+)
 from .stft import STFT
 from .streaming import StreamingFrontEnd, StreamState
 

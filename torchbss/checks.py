@@ -13,7 +13,9 @@ Lengths = Tensor | Sequence[int] | None
 MAX_MICS = 64
 
 
-def check_signal(signal: object, name: str, axes: Sequence[str], complex_: bool, may_be_empty: bool) -> Tensor:
+def check_signal(
+    signal: object, name: str, axes: Sequence[str], complex_: bool, may_be_empty: bool
+) -> Tensor:
     """The signal in single or double precision, if it has the given axes and kind of number.
 
     With `may_be_empty`, the last axis may have no entries.
@@ -35,11 +37,15 @@ def check_signal(signal: object, name: str, axes: Sequence[str], complex_: bool,
 
 
 def check_spectra(X: object, may_be_empty: bool = False) -> Tensor:
-    return check_signal(X, "X", ("batch", "freq", "mic", "frame"), complex_=True, may_be_empty=may_be_empty)
+    return check_signal(
+        X, "X", ("batch", "freq", "mic", "frame"), complex_=True, may_be_empty=may_be_empty
+    )
 
 
 def check_wave(wave: object, may_be_empty: bool = False) -> Tensor:
-    return check_signal(wave, "wave", ("batch", "mic", "sample"), complex_=False, may_be_empty=may_be_empty)
+    return check_signal(
+        wave, "wave", ("batch", "mic", "sample"), complex_=False, may_be_empty=may_be_empty
+    )
 
 
 def check_lengths(lengths: Lengths, signal: Tensor, axis: str) -> Tensor:
@@ -106,7 +112,9 @@ def check_range(value: float, name: str, interval: str = "(0, inf)") -> float:
     return float(value)
 
 
-def hold_positive(module: torch.nn.Module, name: str, value: float | Tensor, scalar: bool = False) -> None:
+def hold_positive(
+    module: torch.nn.Module, name: str, value: float | Tensor, scalar: bool = False
+) -> None:
     """Store a positive setting that may also be a tensor, or a parameter to be learned."""
     if not isinstance(value, Tensor):
         setattr(module, name, check_range(value, name))

@@ -58,14 +58,22 @@ class FrontEnd(nn.Module):
         self.stft = STFT.with_defaults(frame_length(FRAME_SECONDS, sample_rate), n_fft, hop)
 
     def forward(
-        self, wave: Tensor, lengths: Lengths = None, cue: Direction | Tensor | None = None, **keywords: Any
+        self,
+        wave: Tensor,
+        lengths: Lengths = None,
+        cue: Direction | Tensor | None = None,
+        **keywords: Any,
     ) -> Tensor:
         """The output of `estimate`."""
         return self.estimate(wave, lengths, cue, **keywords).output
 
     @eager
     def estimate(
-        self, wave: Tensor, lengths: Lengths = None, cue: Direction | Tensor | None = None, **keywords: Any
+        self,
+        wave: Tensor,
+        lengths: Lengths = None,
+        cue: Direction | Tensor | None = None,
+        **keywords: Any,
     ) -> Fit:
         """The separator's fit, with waveforms as its output.
 

@@ -159,7 +159,9 @@ class StreamingFrontEnd(nn.Module):
         check_state(state, StreamState)
         ours, pending = (self.sample_rate, self.stft.n_fft, self.stft.hop), state.pending
         if state[1:4] != ours:
-            raise ValueError(f"the state is for (sample_rate, n_fft, hop) = {state[1:4]}, not {ours}")
+            raise ValueError(
+                f"the state is for (sample_rate, n_fft, hop) = {state[1:4]}, not {ours}"
+            )
         if pending.shape[:2] != signal.shape[:2]:
             raise ValueError(
                 f"the state is for (batch, mic) = {tuple(pending.shape[:2])}, "

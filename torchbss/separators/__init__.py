@@ -6,4 +6,15 @@ from .ngiva import NGIVA
 from .ogive import OGIVE
 from .online import OnlineAuxIVA, OnlineNGIVA, OnlineSeparator, OnlineState
 
-__all__ = ["NGIVA", "OGIVE", "Fit", "History", "OnlineAuxIVA", "OnlineNGIVA", "OnlineSeparator", "OnlineState", "Separator", "Status"]
+__all__ = [
+    "NGIVA",
+    "OGIVE",
+    "Fit",
+    "History",
+    "OnlineAuxIVA",
+    "OnlineNGIVA",
+    "OnlineSeparator",
+    "OnlineState",
+    "Separator",
+    "Status",
+]

@@ -31,12 +31,16 @@ def scan(
     if backend == "torch":
         return loop(step, state, X, settings)
     kernels = import_module(".cpu" if backend == "numba" else ".gpu", __name__)
-    traced = fused.trace(step, tuple(map(Field.of, given)), len(state), bins, mics)
+    traced = fused.trace(step, tuple(Field.of(t, bins) for t in given), len(state), bins, mics)
     training = tracked(X, *given)
     fits = kernels.fits(traced.program, X.device)
     if not fits or (training and not kernels.fits(traced.program.adjoint, X.device)):
         return loop(step, state, X, settings)
     if training:
         given = [tensor.expand(batch, bins, *tensor.shape[2:]) for tensor in given]
-    Y, *after = (fused.Checkpointed.apply if training else fused.forward)(kernels, traced, X, *given)
-    return [new if old.shape[1] > 1 else new[:, :1] for old, new in zip(state, after, strict=False)], Y
+    Y, *after = (fused.Checkpointed.apply if training else fused.forward)(
+        kernels, traced, X, *given
+    )
+    return [
+        new if old.shape[1] > 1 else new[:, :1] for old, new in zip(state, after, strict=False)
+    ], Y

@@ -3,8 +3,9 @@
 import ctypes
 import platform
 import struct
-from collections.abc import Iterator
 from functools import cache
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,9 @@ from .graph import Value
 from .layout import row_length
 from .program import Program, Sweep
 
-LARGEST = 60_000  # operations in a program; more would take too long to compile
+LARGEST = 120_000  # operations in a program; more would take too long to compile
 
+BUFFERS = "state", "input", "output", "scratch"
 V = f"<{LANES} x float>"
 OPERATIONS = {
     "add": "{y} = fadd contract {V} {0}, {1}",
@@ -81,6 +83,12 @@ done:
 """
 
 
+class Result(NamedTuple):
+    buffer: str
+    slot: int
+    value: Value
+
+
 def fits(program: Program, device: torch.device) -> bool:
     return program.size <= LARGEST
 
@@ -106,100 +114,111 @@ def _kernel(program: Program) -> tuple[threads.Work, int]:
         output=len(program.outputs) * row,
         scratch=len(frame.handed_on) * row,
     )
-    return threads.Work(compiled("\n".join([*frame.lines(), worker]), "work")), len(frame.handed_on)
+    return threads.Work(compiled("\n".join([*frame.lines, worker]), "work")), len(frame.handed_on)
 
 
 class _Frame:
-    """Writes the function that does one frame: a loop over blocks of bins for each sweep."""
+    """Writes the function that does one frame: a loop over blocks of bins for each sweep.
+
+    What is the same in every bin is worked out before the loop, and kept in the first block.
+    """
 
     def __init__(self, program: Program) -> None:
         self.program, self.nodes = program, program.graph.nodes
-        self.stores: dict[Value, list[tuple[str, int, Value]]] = {}
-        for buffer, slots in ("state", program.changed.items()), ("output", enumerate(program.outputs)):
-            for slot, value in slots:
-                self.stores.setdefault(abs(value), []).append((buffer, slot, value))
+        self.uniform = program.graph.uniform(program.shared)
+        self.old = program.graph.arguments("state", len(program.state))
+        results = [Result("state", *item) for item in program.changed.items()]
+        results += [Result("output", *item) for item in enumerate(program.outputs)]
+        self.once = [r for r in results if r.buffer == "state" and self.old[r.slot] in self.uniform]
+        self.results = sorted({*results} - {*self.once})
         # Values that a later sweep uses wait in the scratch buffer.
         self.handed_on: dict[Value, int] = {}
         for sweep in program.sweeps:
-            used = {abs(v) for index in sweep.nodes + sweep.pools for v in self.nodes[index].operands}
-            for index in sorted(used.union(() if sweep.pools else self.stores) - {*sweep.nodes}):
+            used = [v for index in sweep.nodes + sweep.pools for v in self.nodes[index].operands]
+            used += [] if sweep.pools else [result.value for result in self.results]
+            for index in sorted({*map(abs, used)} - {*sweep.nodes} - self.uniform):
                 if self.nodes[index].kind in OPERATIONS:
                     self.handed_on.setdefault(index, len(self.handed_on))
 
-    def lines(self) -> Iterator[str]:
-        buffers = ", ".join(f"ptr noalias %{name}" for name in ("state", "input", "output", "scratch"))
-        yield f"define internal void @frame({buffers}) noinline {{\nbefore0:"
-        for number, sweep in enumerate(self.program.sweeps):
-            self.number, self.names, self.body = number, {}, []
-            yield from self._loop(sweep)
-        yield "ret void\n}"
+        self.names: dict[Value, str] = {}
+        self.offset = ""  # what makes a buffer's name that of the current block
+        buffers = ", ".join(f"ptr noalias %{name}" for name in BUFFERS)
+        self.lines = [f"define internal void @frame({buffers}) noinline {{\nbefore0:"]
+        for number, sweep in enumerate(program.sweeps):
+            self._compute([index for index in sweep.nodes if index in self.uniform], [])
+            self._loop(number, sweep)
+        self._compute([], self.once)
+        self.lines.append("ret void\n}")
 
-    def _loop(self, sweep: Sweep) -> Iterator[str]:
-        n, bins = self.number, self.program.bins
-        yield f"br label %sweep{n}\nsweep{n}:"
-        yield f"%f{n} = phi i32 [0, %before{n}], [%next{n}, %sweep{n}]"
+    def _loop(self, n: int, sweep: Sweep) -> None:
+        emit, bins, lasting = self.lines.append, self.program.bins, dict(self.names)
+        emit(f"br label %sweep{n}\nsweep{n}:")
+        emit(f"%f{n} = phi i32 [0, %before{n}], [%next{n}, %sweep{n}]")
         for p in sweep.pools:
-            yield f"%sum{p} = phi {V} [zeroinitializer, %before{n}], [%sum{p}.1, %sweep{n}]"
-        for buffer in ("state", "input", "output", "scratch"):
-            yield f"%{buffer}{n} = getelementptr float, ptr %{buffer}, i32 %f{n}"
-        self._compute(sweep)
-        terms = [self._name(self.nodes[p].operands[0]) for p in sweep.pools]
-        yield from self.body
-        yield f"%inside{n} = call <{LANES} x i1> @llvm.get.active.lane.mask(i32 %f{n}, i32 {bins})"
-        for p, term in zip(sweep.pools, terms, strict=True):
-            yield f"%sum{p}.0 = fadd {V} %sum{p}, {term}"
-            yield f"%sum{p}.1 = select <{LANES} x i1> %inside{n}, {V} %sum{p}.0, {V} %sum{p}"
-        yield f"%next{n} = add i32 %f{n}, {LANES}\n%more{n} = icmp slt i32 %next{n}, {bins}"
-        yield f"br i1 %more{n}, label %sweep{n}, label %before{n + 1}\nbefore{n + 1}:"
+            emit(f"%sum{p} = phi {V} [zeroinitializer, %before{n}], [%sum{p}.1, %sweep{n}]")
+        for buffer in BUFFERS:
+            emit(f"%{buffer}{n} = getelementptr float, ptr %{buffer}, i32 %f{n}")
+        self.offset = str(n)
+        varying = [index for index in sweep.nodes if index not in self.uniform]
+        self._compute(varying, [] if sweep.pools else self.results)
+        emit(f"%inside{n} = call <{LANES} x i1> @llvm.get.active.lane.mask(i32 %f{n}, i32 {bins})")
         for p in sweep.pools:
-            yield f"%p{p}.0 = call reassoc float @llvm.vector.reduce.fadd(float 0.0, {V} %sum{p}.1)"
-            yield f"%p{p}.1 = insertelement {V} poison, float %p{p}.0, i32 0"
-            yield f"%p{p} = shufflevector {V} %p{p}.1, {V} poison, <{LANES} x i32> zeroinitializer"
+            emit(f"%sum{p}.0 = fadd {V} %sum{p}, {self._name(self.nodes[p].operands[0])}")
+            emit(f"%sum{p}.1 = select <{LANES} x i1> %inside{n}, {V} %sum{p}.0, {V} %sum{p}")
+        emit(f"%next{n} = add i32 %f{n}, {LANES}\n%more{n} = icmp slt i32 %next{n}, {bins}")
+        emit(f"br i1 %more{n}, label %sweep{n}, label %before{n + 1}\nbefore{n + 1}:")
+        self.names, self.offset = lasting, ""
+        for p in sweep.pools:
+            emit(f"%v{p}.0 = call reassoc float @llvm.vector.reduce.fadd(float 0.0, {V} %sum{p}.1)")
+            emit(f"%v{p}.1 = insertelement {V} poison, float %v{p}.0, i32 0")
+            emit(f"%v{p} = shufflevector {V} %v{p}.1, {V} poison, <{LANES} x i32> zeroinitializer")
+            self.names[p] = f"%v{p}"
 
-    def _compute(self, sweep: Sweep) -> None:
-        stores = {} if sweep.pools else dict(self.stores)
-        old = self.program.graph.arguments("state", len(self.program.state))
-
-        def store(buffer: str, slot: int, value: Value) -> None:
-            if buffer == "state":
-                self._name(old[slot])  # Read it while it is still there.
-            name = self._name(value)
-            self.body.append(f"store {V} {name}, ptr {self._address(buffer, slot)}, align 4")
-
-        for index in sweep.nodes:
+    def _compute(self, indices: list[Value], results: list[Result]) -> None:
+        """Each result is stored as soon as it is known, which frees its register."""
+        waiting: dict[Value, list[Result]] = {}
+        for result in results:
+            waiting.setdefault(abs(result.value), []).append(result)
+        for index in indices:
             kind, operands, _ = self.nodes[index]
             if kind in OPERATIONS:
                 names, y = [*map(self._name, operands)], f"%v{index}"
-                self.body.append(OPERATIONS[kind].format(*names, y=y, V=V, n=LANES))
+                self.lines.append(OPERATIONS[kind].format(*names, y=y, V=V, n=LANES))
                 self.names[index] = y
+            elif index in self.uniform:
+                self._name(index)
             if index in self.handed_on:
-                store("scratch", self.handed_on[index], index)
-            for place in stores.pop(index, ()):
-                store(*place)
-        for places in stores.values():
-            for place in places:
-                store(*place)
+                self._store("scratch", self.handed_on[index], index)
+            for result in waiting.pop(index, ()):
+                self._store(*result)
+        for result in chain(*waiting.values()):
+            self._store(*result)
+
+    def _store(self, buffer: str, slot: int, value: Value) -> None:
+        if buffer == "state":
+            self._name(self.old[slot])  # Read it while it is still there.
+        name = self._name(value)
+        self.lines.append(f"store {V} {name}, ptr {self._address(buffer, slot)}, align 4")
 
     def _name(self, value: Value) -> str:
-        """How to refer to a value in this sweep, loading or negating it if need be."""
-        if value in self.names:
-            return self.names[value]
-        kind, _, detail = self.nodes[abs(value)]
-        name = f"%s{self.number}.{value}"
-        if value < 0:
-            self.body.append(f"{name} = fneg contract {V} {self._name(-value)}")
-        elif kind == "constant":
-            single = ctypes.c_float(detail).value
-            name = f"splat (float 0x{struct.pack('>d', single).hex()})"
-        elif kind == "pool":
-            name = f"%p{value}"
-        else:
-            place = ("scratch", self.handed_on[value]) if kind in OPERATIONS else (kind, int(detail))
-            self.body.append(f"{name} = load {V}, ptr {self._address(*place)}, align 4")
-        self.names[value] = name
-        return name
+        """How to refer to a value from here on, loading or negating it if need be."""
+        if value not in self.names:
+            kind, _, detail = self.nodes[abs(value)]
+            if value < 0:
+                name = self._assign(f"fneg contract {V} {self._name(-value)}")
+            elif kind == "constant":
+                name = f"splat (float 0x{struct.pack('>d', ctypes.c_float(detail).value).hex()})"
+            else:
+                place = ("scratch", self.handed_on[value]) if kind in OPERATIONS else (kind, detail)
+                name = self._assign(f"load {V}, ptr {self._address(*place)}, align 4")
+            self.names[value] = name
+        return self.names[value]
 
-    def _address(self, buffer: str, slot: int) -> str:
-        name, offset = f"%a{self.number}.{len(self.body)}", slot * row_length(self.program.bins)
-        self.body.append(f"{name} = getelementptr float, ptr %{buffer}{self.number}, i64 {offset}")
+    def _address(self, buffer: str, slot: float) -> str:
+        distance = slot * row_length(self.program.bins)
+        return self._assign(f"getelementptr float, ptr %{buffer}{self.offset}, i64 {distance}")
+
+    def _assign(self, instruction: str) -> str:
+        name = f"%t{len(self.lines)}"
+        self.lines.append(f"{name} = {instruction}")
         return name

@@ -11,9 +11,11 @@ from torch.autograd import Function
 
 from ..tuned import Gradients, first_order_only
 from .graph import Graph
-from .layout import Field, Layout
+from .layout import Field, Layout, row_length
 from .loop import Step, segment_length
 from .program import Program
+
+CACHED_BYTES = 1 << 19  # On a CPU, this much of a stream is packed, run and unpacked at a time.
 
 
 class Traced(NamedTuple):
@@ -29,31 +31,65 @@ def trace(step: Step, fields: tuple[Field, ...], changing: int, bins: int, mics:
     state, y = step(given[:changing], given[-1], *given[changing:-1])
     found: Any = [*state, *given[changing:-1], y]
     outputs = Layout([Field(y.shape[2:], True)], bins).values(found[-1:])
-    return Traced(Program(graph, bins, frame.slots, layout.values(found[:-1]), outputs), layout)
+    after, shared = layout.values(found[:-1]), layout.shared(graph, "state")
+    return Traced(Program(graph, bins, frame.slots, after, outputs, shared), layout)
 
 
-def _pack(X: Tensor) -> Tensor:
-    """Spectra (batch, freq, channel, frame) as (batch, frame, slot, bin)."""
-    buffer = Layout([Field.of(X.mT)], X.shape[1]).pack([X.mT])
-    return buffer.unflatten(1, (X.shape[3], -1))
+class Runner:
+    """Runs programs on segments of a stream, as buffers (batch, frame, slot, bin).
+
+    The buffers serve every segment, since fresh memory costs more than a kernel does.
+    """
+
+    def __init__(self, kernels: ModuleType, like: Tensor) -> None:
+        self.kernels, self.like = kernels, like
+        self._rooms: dict[Program | None, Tensor] = {}
+
+    def pack(self, *spectra: Tensor) -> Tensor:
+        """From tensors (batch, freq, channel, frame), one after the other in each frame."""
+        channels = [X.shape[2] for X in spectra]
+        buffer = self._buffer(None, spectra[0].shape[3], 2 * sum(channels))
+        for part, X in zip(self._as_spectra(buffer).split(channels, 2), spectra, strict=True):
+            part.copy_(torch.view_as_real(X.resolve_conj()))
+        return buffer
+
+    def run(self, program: Program, state: Tensor, inputs: Tensor) -> Tensor:
+        outputs = self._buffer(program, inputs.shape[1], len(program.outputs))
+        self.kernels.run(program, state, inputs, outputs)
+        return outputs
+
+    def unpack(self, buffer: Tensor, out: Tensor) -> None:
+        torch.complex(*self._as_spectra(buffer).unbind(4), out=out)
+
+    def _as_spectra(self, buffer: Tensor) -> Tensor:
+        return buffer.unflatten(2, (-1, 2))[..., : self.like.shape[1]].permute(0, 4, 2, 1, 3)
+
+    def _buffer(self, owner: Program | None, frames: int, slots: int) -> Tensor:
+        shape = len(self.like), frames, slots, row_length(self.like.shape[1])
+        if owner not in self._rooms or self._rooms[owner].shape != shape:
+            self._rooms[owner] = self.like.new_empty(shape, dtype=torch.float32)
+        return self._rooms[owner]
 
 
-def _unpack(buffer: Tensor, bins: int) -> Tensor:
-    _, frames, slots, _ = buffer.shape
-    return Layout([Field((frames, slots // 2), True)], bins).unpack(buffer)[0].mT
+def _new_spectra(like: Tensor, channels: int) -> Tensor:
+    batch, bins, _, frames = like.shape
+    shape, order = (batch, bins, channels, frames), (0, 2, 3, 1)
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 
-def _run(kernels: ModuleType, program: Program, state: Tensor, inputs: Tensor) -> Tensor:
-    outputs = inputs.new_empty(*inputs.shape[:2], len(program.outputs), inputs.shape[3])
-    kernels.run(program, state, inputs.contiguous(), outputs)
-    return outputs
-
-
-def forward(kernels: ModuleType, traced: Traced, X: Tensor, *given: Tensor) -> Sequence[Tensor]:
+def forward(
+    kernels: ModuleType, traced: Traced, X: Tensor, *given: Tensor, checkpoints: list | None = None
+) -> Sequence[Tensor]:
     """The output, then the state and the settings after the last frame."""
-    state = traced.state.pack(given)
-    outputs = _run(kernels, traced.program, state, _pack(X))
-    return _unpack(outputs, X.shape[1]), *traced.state.unpack(state)
+    (program, layout), runner = traced, Runner(kernels, X)
+    state, Y = layout.pack(given), _new_spectra(X, len(program.outputs) // 2)
+    size = max(CACHED_BYTES // (8 * X.shape[1] * X.shape[2]), 16) if X.is_cpu else X.shape[3]
+    size = size if checkpoints is None else segment_length(X)
+    for x, y in zip(X.split(size, 3), Y.split(size, 3), strict=True):
+        if checkpoints is not None:
+            checkpoints.append(state.clone())
+        runner.unpack(runner.run(program, state, runner.pack(x)), out=y)
+    return Y, *layout.unpack(state)
 
 
 class Checkpointed(Function):
@@ -63,23 +99,23 @@ class Checkpointed(Function):
     def forward(
         ctx: Any, kernels: ModuleType, traced: Traced, X: Tensor, *given: Tensor
     ) -> Sequence[Tensor]:
-        state, checkpoints, outputs = traced.state.pack(given), [], []
-        for inputs in _pack(X).split(segment_length(X), 1):
-            checkpoints.append(state.clone())
-            outputs.append(_run(kernels, traced.program, state, inputs))
+        checkpoints: list[Tensor] = []
+        Y, *after = forward(kernels, traced, X, *given, checkpoints=checkpoints)
         ctx.kernels, ctx.traced = kernels, traced
         ctx.save_for_backward(X, *checkpoints)
-        after = (tensor.clone() for tensor in traced.state.unpack(state))
-        return _unpack(torch.cat(outputs, 1), X.shape[1]).clone(), *after
+        return Y, *(tensor.clone() for tensor in after)
 
     @staticmethod
     def backward(ctx: Any, dY: Tensor, *d_after: Tensor) -> Gradients:
         first_order_only()
         (X, *checkpoints), (program, layout) = ctx.saved_tensors, ctx.traced
-        d_state, d_inputs = layout.pack(d_after), []
-        segments = _pack(torch.cat([X, dY], 2)).split(segment_length(X), 1)
-        for state, inputs in zip(checkpoints[::-1], segments[::-1], strict=True):
-            record = _run(ctx.kernels, program.recording, state.clone(), inputs)
-            d_inputs.append(_run(ctx.kernels, program.adjoint, d_state, record))
-        dX = _unpack(torch.cat(d_inputs[::-1], 1), X.shape[1])
+        runner, d_state, dX = (
+            Runner(ctx.kernels, X),
+            layout.pack(d_after),
+            _new_spectra(X, X.shape[2]),
+        )
+        segments = (tensor.split(segment_length(X), 3) for tensor in (X, dY, dX))
+        for state, x, dy, dx in reversed([*zip(checkpoints, *segments, strict=True)]):
+            record = runner.run(program.recording, state.clone(), runner.pack(x, dy))
+            runner.unpack(runner.run(program.adjoint, d_state, record), out=dx)
         return None, None, dX, *layout.unpack(d_state)

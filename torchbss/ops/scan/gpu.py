@@ -16,11 +16,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..gpu import WARP, launch
+from . import warps
 from .graph import Value
 from .layout import row_length
 from .program import Program
 
-LARGEST = 30_000  # operations in a program; more would take too long to compile
+LARGEST = 45_000  # operations in a program; more would take too long to compile
 RESIDENT = 8  # warps that a multiprocessor can hold, however many registers they use
 
 OPERATIONS = {
@@ -39,9 +40,10 @@ OPERATIONS = {
 
 KERNEL = """\
 def scan(state, inputs, outputs, board, frames, BLOCK: tl.constexpr, PARTS: tl.constexpr):
-    b, part, board = _enrol(board, {pools}, PARTS)
+    b, part, board = warps.enrol(board, {pools}, PARTS)
     f = part * BLOCK + tl.arange(0, BLOCK)
     inside = f < {bins}
+    f = tl.minimum(f, {bins} - 1)  # Spare lanes repeat the last bin, and need no masks.
     first = b * frames + {first}
     state += b * {state} + f
     inputs += first * {input} + f
@@ -53,60 +55,6 @@ def scan(state, inputs, outputs, board, frames, BLOCK: tl.constexpr, PARTS: tl.c
         outputs += {direction} * {output}
 {after}
 """
-
-
-@triton.jit
-def _enrol(board: tl.tensor, POOLS: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
-    """This warp's stream, its part of the bins, and the stream's share of the board.
-
-    Work is dealt in the order in which warps start. Those that are waited for are then running, or
-    next in line, so that a batch larger than the card cannot deadlock.
-    """
-    ticket = tl.atomic_add(board, 1)
-    b = ticket // PARTS
-    return b, (ticket % PARTS).to(tl.int32), board + 1 + b * 2 * POOLS * PARTS
-
-
-@triton.jit
-def _pool(
-    terms: tl.tuple, inside: tl.tensor, board: tl.tensor, part: tl.tensor, t: tl.tensor,
-    FIRST: tl.constexpr, POOLS: tl.constexpr, PARTS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The sums of `terms` over all the bins of a stream.
-
-    A share is posted in one word with its frame's number, so it needs no fence. Even and odd frames
-    use separate places, since a warp can be one frame ahead of another.
-    """
-    sums = ()
-    for k in tl.static_range(len(terms)):
-        sums += (tl.sum(tl.where(inside, terms[k], 0.0), 0),)
-    if PARTS > 1:
-        board += (t % 2 * POOLS + FIRST) * PARTS
-        stamp = (t + 1).to(tl.int64) << 32
-        for k in tl.static_range(len(terms)):
-            share = sums[k].to(tl.uint32, bitcast=True).to(tl.int64)
-            tl.atomic_xchg(board + k * PARTS + part, stamp | share, sem="relaxed")
-        others = tl.arange(0, triton.next_power_of_2(PARTS))
-        posted, waiting = _read(board, others, stamp, len(terms), PARTS)
-        while waiting:
-            posted, waiting = _read(board, others, stamp, len(terms), PARTS)
-        sums = ()
-        for k in tl.static_range(len(terms)):
-            sums += (tl.sum(posted[k], 0),)
-    return sums
-
-
-@triton.jit
-def _read(
-    board: tl.tensor, others: tl.tensor, stamp: tl.tensor, COUNT: tl.constexpr, PARTS: tl.constexpr
-) -> tl.tuple:
-    """Every warp's shares, and whether some are still missing."""
-    shares, missing = (), others < 0
-    for k in tl.static_range(COUNT):
-        words = tl.load(board + k * PARTS + others, others < PARTS, other=stamp, volatile=True)
-        shares += (words.to(tl.int32).to(tl.float32, bitcast=True),)
-        missing |= words < stamp
-    return shares, tl.max(missing.to(tl.int32), 0) > 0
 
 
 def fits(program: Program, device: torch.device) -> bool:
@@ -121,11 +69,20 @@ def fits(program: Program, device: torch.device) -> bool:
 def run(program: Program, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
     """All three are contiguous. The state is updated in place."""
     # The interpreter runs one warp after the other, so there one must take all the bins.
-    block = triton.next_power_of_2(program.bins) if triton.knobs.runtime.interpret else WARP
+    block = triton.next_power_of_2(program.bins) if warps.INTERPRETED else WARP
     (streams, frames), parts = inputs.shape[:2], triton.cdiv(program.bins, block)
     board = state.new_zeros(1 + streams * 2 * _pools(program) * parts, dtype=torch.int64)
     tensors = state, inputs, outputs, board
-    launch(_kernel(program), streams * parts, *tensors, frames, BLOCK=block, PARTS=parts, num_warps=1)
+    launch(
+        _kernel(program),
+        streams * parts,
+        *tensors,
+        frames,
+        BLOCK=block,
+        PARTS=parts,
+        num_warps=1,
+        maxnreg=255,
+    )
 
 
 def _pools(program: Program) -> int:
@@ -139,7 +96,7 @@ def _kernel(program: Program) -> Any:
     def indented(lines: Iterator[str], depth: int) -> str:
         return textwrap.indent("\n".join(lines), "    " * depth)
 
-    stores = (f"tl.store(state + {slot * row}, state{slot}, inside)" for slot in program.changed)
+    stores = (f"warps.store(state + {slot * row}, state{slot})" for slot in program.changed)
     source = KERNEL.format(
         bins=program.bins,
         pools=_pools(program),
@@ -153,7 +110,7 @@ def _kernel(program: Program) -> Any:
         after=indented(stores, 1),
     )
     # Triton reads a kernel's source back through `inspect`.
-    name, scope = f"<torchbss scan {id(program)}>", dict(globals())
+    name, scope = f"<torchbss scan {id(program)}>", {"__name__": __name__, "tl": tl, "warps": warps}
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     exec(compile(source, name, "exec"), scope)
     return triton.jit(scope["scan"], do_not_specialize=["frames"])
@@ -162,7 +119,7 @@ def _kernel(program: Program) -> Any:
 def _loads(buffer: str, slots: int, row: int) -> Iterator[str]:
     pointer = "inputs" if buffer == "input" else buffer
     for slot in range(slots):
-        yield f"{buffer}{slot} = tl.load({pointer} + {slot * row}, inside, other=0.0)"
+        yield f"{buffer}{slot} = warps.load({pointer} + {slot * row})"
 
 
 def _frame(program: Program, row: int) -> Iterator[str]:
@@ -171,16 +128,19 @@ def _frame(program: Program, row: int) -> Iterator[str]:
 
     nodes, posted = program.graph.nodes, 0
     yield from _loads("input", program.inputs, row)
+    following = program.inputs * (-1 if program.backwards else 1)
+    for slot in range(program.inputs):
+        yield f"warps.prefetch(inputs + {(following + slot) * row})"
     for sweep in program.sweeps:
         for index in sweep.nodes:
             kind, operands, detail = nodes[index]
             yield f"v{index} = " + OPERATIONS[kind].format(*map(name, operands), detail=detail)
         if sweep.pools:
             terms = "".join(f"{name(nodes[p].operands[0])}, " for p in sweep.pools)
-            yield f"sums = _pool(({terms}), inside, board, part, t, {posted}, {_pools(program)}, PARTS)"
+            yield f"sums = warps.pool(({terms}), inside, board, part, t, {posted}, {_pools(program)}, PARTS)"
             yield from (f"v{p} = sums[{k}].broadcast_to(BLOCK)" for k, p in enumerate(sweep.pools))
             posted += len(sweep.pools)
     for slot, value in enumerate(program.outputs):
-        yield f"tl.store(outputs + {slot * row}, {name(value)}, inside)"
+        yield f"warps.store(outputs + {slot * row}, {name(value)})"
     for slot, value in program.changed.items():
         yield f"state{slot} = {name(value)}"

@@ -33,6 +33,14 @@ class Graph:
         """Values that are read from consecutive slots of the "state" or the "input"."""
         return [self.node(kind, detail=slot) for slot in range(first, first + count)]
 
+    def uniform(self, given: Iterable[Value]) -> set[Value]:
+        """The nodes that are the same in every bin, if the given arguments are."""
+        found = {*given}
+        for index, (kind, operands, _) in enumerate(self.nodes):
+            if kind in ("constant", "pool") or (operands and found.issuperset(map(abs, operands))):
+                found.add(index)
+        return found
+
     def constant(self, number: float) -> Value:
         return _sign(number) * self.node("constant", detail=abs(number)) if number else 0
 

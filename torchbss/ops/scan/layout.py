@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +23,11 @@ def row_length(bins: int) -> int:
 class Field(NamedTuple):
     shape: tuple[int, ...]  # after (batch, freq)
     is_complex: bool
+    shared: bool = False  # whether one value serves all bins
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Field":
-        return cls(tensor.shape[2:], tensor.is_complex())
+    def of(cls, tensor: Tensor, bins: int) -> "Field":
+        return cls(tensor.shape[2:], tensor.is_complex(), tensor.shape[1] < bins)
 
     @property
     def real_shape(self) -> tuple[int, ...]:
@@ -77,6 +78,11 @@ class Layout:
             parts = np.stack([z.re, z.im], -1) if field.is_complex else z.re
             found += np.broadcast_to(parts, (1, 1, *field.real_shape)).ravel().tolist()
         return found
+
+    def shared(self, graph: Graph, kind: str) -> list[Value]:
+        """The arguments that are the same in every bin."""
+        flags = (field.shared for field in self.fields for _ in range(math.prod(field.real_shape)))
+        return [*compress(graph.arguments(kind, self.slots), flags)]
 
     def _split(self, buffer: Tensor) -> list[Tensor]:
         batch, step = len(buffer), self.slots * self.row

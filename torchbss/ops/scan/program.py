@@ -24,13 +24,16 @@ class Program:
     inputs: int
     state: list[Value]
     outputs: list[Value]
+    shared: list[Value]  # the arguments that are the same in every bin
     backwards: bool = False  # whether the frames are taken last first
 
     @cached_property
     def recording(self) -> "Program":
         """Takes each frame's input and its output's gradient, and puts the state before them."""
         inputs = self.inputs + len(self.outputs)
-        seen = self.graph.arguments("state", len(self.state)) + self.graph.arguments("input", inputs)
+        seen = self.graph.arguments("state", len(self.state)) + self.graph.arguments(
+            "input", inputs
+        )
         return replace(self, inputs=inputs, outputs=seen)
 
     @cached_property
@@ -50,11 +53,11 @@ class Program:
             elif index:
                 new[index] = graph.node(kind, *map(moved, operands), detail=detail)
         causes, given = recorded[: slots + self.inputs], recorded[slots + self.inputs :]
-        after = [moved(value) if slot in self.changed else causes[slot] for slot, value in enumerate(self.state)]
+        after = [moved(self.changed[k]) if k in self.changed else causes[k] for k in range(slots)]
         results = after + [*map(moved, self.outputs)]
         seeds = zip(results, graph.arguments("state", slots) + given, strict=True)
-        found = graph.gradients(seeds, causes)
-        return Program(graph, self.bins, len(recorded), found[:slots], found[slots:], True)
+        found, shared = graph.gradients(seeds, causes), [*map(moved, self.shared)]
+        return Program(graph, self.bins, len(recorded), found[:slots], found[slots:], shared, True)
 
     @cached_property
     def changed(self) -> dict[int, Value]:

@@ -45,7 +45,9 @@ def update(frame: Frame, W: Tensor, moments: Tensor, memory: Tensor) -> Adapted:
     W = frame.present * live * W
     WC = W @ loaded(C)
     g = _weights(frame, W, WC)
-    V = blend(moments[:, :, 1:], g[..., None] * outer[:, :, None], (rate * frame.present)[..., None])
+    V = blend(
+        moments[:, :, 1:], g[..., None] * outer[:, :, None], (rate * frame.present)[..., None]
+    )
 
     A, rows = mixing(W, WC), []
     for k in range(frame.sources):

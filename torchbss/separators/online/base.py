@@ -73,7 +73,10 @@ class OnlineSeparator(nn.Module):
 
         prior, floor = as_power_law(self.prior, bins) or (self.prior, 0.0)
         step = Step(type(self).update, self.own_level, sources, self.reference, prior)
-        settings, flags = _row(X, floor, *self.options(bins)), state.memory.level.new_zeros(1, 1, 1, 1)
+        settings, flags = (
+            _row(X, floor, *self.options(bins)),
+            state.memory.level.new_zeros(1, 1, 1, 1),
+        )
         (*memory, condition, damaged), Y = (loop if prior is self.prior else scan)(
             step, (*state.memory, flags, flags), X, (state.steering, settings)
         )
@@ -105,7 +108,9 @@ class OnlineSeparator(nn.Module):
                 f"but the input has {tuple(X.shape[:3])}"
             )
         if [field.shape for field in state.memory] != self._shapes(X, sources):
-            raise ValueError(f"the state is not that of {type(self).__name__} with {sources} sources")
+            raise ValueError(
+                f"the state is not that of {type(self).__name__} with {sources} sources"
+            )
         check_kind(steering, X)
         return state
 

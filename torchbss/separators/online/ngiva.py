@@ -70,7 +70,7 @@ class OnlineNGIVA(OnlineSeparator):
         self.smoothing = check_range(smoothing, "smoothing", "[0, 1)")
 
     def shapes(self, mics: int, sources: int) -> tuple[int, tuple[int, ...]]:
-        return mics, (1+mics, 1)
+        return mics, (1 + mics, 1)
 
     def options(self, bins: int) -> tuple[Rate, ...]:
         return self.step_size * bins**-0.5, self.smoothing
