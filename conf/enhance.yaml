@@ -5,10 +5,15 @@ defaults:
   - preconditioner: null
   - rule: null
   - _self_
+  - array: null # sets cue.mics
 
 front_end:
-  n_fft: null # the power of two nearest to 32 ms
+  n_fft: null # by the separator and the sample rate
   hop: null # a quarter of n_fft
+
+cue: # whom to put first
+  mics: null # positions in metres, [[x, y, z], ...]
+  towards: null # from the array to the talker, [x, y, z]
 
 device: auto # the GPU if there is one; or cpu, cuda:1, ...
 max_samples: 200_000_000 # channels times length; a longer input is refused

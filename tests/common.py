@@ -1,14 +1,16 @@
 """Signals, priors and comparisons that several test files use."""
 
 from importlib.util import find_spec
+from itertools import permutations
 
 import pytest
 import torch
 from torch import nn
 
-from torchbss import NGIVA, OGIVE
+from torchbss import NGIVA, OGIVE, OnlineAuxIVA, OnlineNGIVA
 
 SEPARATORS = [OGIVE, NGIVA]
+ONLINE = [OnlineAuxIVA, OnlineNGIVA]
 GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -63,3 +65,34 @@ class Pooled(nn.Module):
     def forward(self, power):
         assert power.shape[1] == 1
         return (1 + power).rsqrt()
+
+
+def talkers(seconds, mics=2, count=2, rate=8000, seed=0):
+    """Images (source, mic, sample) of noises that come and go like syllables, by short echoes."""
+    generator, samples = torch.Generator().manual_seed(seed), seconds * rate
+    syllables = torch.rand(1, count, 3 * seconds + 1, generator=generator) ** 4
+    loudness = nn.functional.interpolate(syllables, samples, mode="linear")[0]
+    sources = torch.randn(count, samples, generator=generator) * loudness
+    responses = 0.05 * torch.randn(count, mics, 16, generator=generator)
+    for source in range(count):  # The first is in front.
+        for mic in range(mics):
+            responses[source, mic, (2 * source * mic) % 16] += 1
+    spectra = torch.fft.rfft(sources)[:, None] * torch.fft.rfft(responses, samples)
+    return 0.1 * torch.fft.irfft(spectra, samples)
+
+
+def separation(outputs, images, start=0, end=None, mic=0, ordered=False):
+    """The worst source's ratio of signal to error in dB, in the outputs' best order or their own."""
+    outputs, wanted = outputs[:, start:end], images[: len(outputs), mic, start:end]
+    orders = [range(len(outputs))] if ordered else permutations(range(len(outputs)))
+    errors = torch.stack([(outputs[list(order)] - wanted).square().sum(1) for order in orders])
+    return float(10 * (wanted.square().sum(1) / errors).amin(1).max().log10())
+
+
+def streamed(stream, wave, size=None, cue=None, state=None):
+    """All the output for a wave, given in chunks of one size or of a list of sizes."""
+    outputs = []
+    for chunk in wave.split(size or wave.shape[2], 2):
+        y, state = stream(chunk, state, cue)
+        outputs.append(y)
+    return torch.cat([*outputs, stream.flush(state)], 2)

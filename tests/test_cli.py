@@ -200,7 +200,7 @@ def test_a_failed_write_keeps_the_old_output(wave, capsys):
         ("in.wav out.wav separator.n_iter=many", "n_iter must be a whole number"),
         ("in.wav out.wav separator.reference=6", "mics are 0 to 5"),
         ("in.wav out.wav rule=scaled", "one of gradient, adagrad"),
-        ("in.wav out.wav separator=ngiva preconditioner=band", "applies to separator=ogive"),
+        ("in.wav out.wav separator=ngiva preconditioner=band", "does not apply to NGIVA"),
         ("in.wav out.wav preconditioner=oracle", "--target"),
         ("in.wav out.wav preconditioner=oracle --target short.wav", "length and rate"),
         ("in.wav out.wav device=cuda:99", "not available"),

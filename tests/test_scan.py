@@ -5,14 +5,13 @@ Triton runs on the GPU if there is one, and otherwise in its interpreter, on few
 
 import pytest
 import torch
-from common import BACKENDS, GPU, assert_close, device_for, mixture, needs_gpu, needs_triton
+from common import BACKENDS, GPU, ONLINE, assert_close, device_for, mixture, needs_gpu, needs_triton
 
-from torchbss import OnlineAuxIVA, OnlineNGIVA, StreamingFrontEnd, ops
+from torchbss import OnlineAuxIVA, StreamingFrontEnd, ops
 from torchbss.linalg import abs2
 from torchbss.ops.scan import fused, scan
 from torchbss.priors import PowerLaw, StudentT
 
-ONLINE = [OnlineAuxIVA, OnlineNGIVA]
 # (batch, bins, mics, sources, frames)
 FEW = [(2, 5, 2, 2, 3)]
 MANY = [

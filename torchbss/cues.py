@@ -42,7 +42,10 @@ class Direction:
 
 def steering_of(cue: Direction | Tensor, X: Tensor, sample_rate: float | None) -> Tensor:
     """The mixing vectors, (batch, freq, mic), that a cue gives for spectra X."""
+    batch, bins, mics, _ = X.shape
     if isinstance(cue, Direction):
+        if len(cue.mics) != mics:
+            raise ValueError(f"the cue has {len(cue.mics)} mics, but the input has {mics}")
         vector = cue.steering(frequencies(X, sample_rate))
     elif not isinstance(cue, Tensor):
         kind = type(cue).__name__
@@ -51,5 +54,4 @@ def steering_of(cue: Direction | Tensor, X: Tensor, sample_rate: float | None) -
         raise ValueError("the cue's steering vector holds NaN or infinity")
     else:
         vector = cue.to(X.device)
-    batch, bins, mics, _ = X.shape
     return check_broadcast(vector, "the cue's steering vector", batch=batch, freq=bins, mic=mics)

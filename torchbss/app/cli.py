@@ -8,13 +8,17 @@ from typing import NoReturn
 
 import torch
 
+from ..data.pcm import ENCODINGS
+
 OVERRIDES = """\
 overrides:
-  separator=       ogive (default), ngiva
+  separator=       batch: ogive (default of enhance), ngiva (default of separate)
+                   online: online_auxiva (default in a pipe), online_ngiva
   prior=           gauss, student_t, laplace (by default one that suits the rule)
   preconditioner=  for ogive: whiten (default), none, band, oracle, natural
   rule=            for ogive: adagrad (default), gradient
                    for ngiva: nonholonomic (default), scaled, plain
+  a direction      array=chime_tablet or cue.mics=[[x,y,z],...], with cue.towards=[x,y,z]
   single settings, such as separator.n_iter=50 separator.reference=4 front_end.n_fft=1024 device=cpu
 """
 
@@ -30,6 +34,7 @@ def _parsers() -> tuple[Parser, dict[str, Parser]]:
     summaries = {
         "demo": "simulate a noisy six-microphone scene and enhance it",
         "enhance": "extract the talker from a multichannel recording",
+        "separate": "split a recording, or raw samples in a pipe, into its sources",
     }
     commands = {
         name: subparsers.add_parser(
@@ -50,6 +55,13 @@ def _parsers() -> tuple[Parser, dict[str, Parser]]:
     enhance.add_argument(
         "--target", type=Path, help="the talker's share of IN, for preconditioner=oracle"
     )
+    separate = commands["separate"]
+    separate.add_argument("input", metavar="IN", help="one channel per microphone; - for a pipe")
+    separate.add_argument("output", metavar="OUT_DIR", help="a folder to write to; - for a pipe")
+    raw = separate.add_argument_group("in a pipe")
+    raw.add_argument("--rate", type=int, help="in Hz")
+    raw.add_argument("--channels", type=int, help="of the input")
+    raw.add_argument("--encoding", choices=ENCODINGS, help="of input and output (s16le)")
     for command in commands.values():
         command.add_argument("overrides", nargs="*", metavar="key=value", default=[])
     return top, commands
@@ -59,15 +71,33 @@ def _run(args: argparse.Namespace) -> None:
     # Imported here so that --help does not wait for Hydra, nor `enhance` for Matplotlib.
     from .config import load
 
-    settings = load(args.overrides)
     if args.command == "demo":
         from .demo import demo
 
-        demo(args.out, settings)
-    else:
+        demo(args.out, load(args.overrides))
+    elif args.command == "enhance":
         from .enhance import enhance
 
-        enhance(args.input, args.output, args.target, settings)
+        enhance(args.input, args.output, args.target, load(args.overrides))
+    elif _is_pipe(args):
+        from .pipe import pipe
+
+        pipe(args.rate, args.channels, args.encoding or "s16le", load(args.overrides, "pipe"))
+    else:
+        from .separate import separate
+
+        separate(Path(args.input), Path(args.output), load(args.overrides, "separate"))
+
+
+def _is_pipe(args: argparse.Namespace) -> bool:
+    piped = args.input == "-"
+    if piped != (args.output == "-"):
+        raise ValueError("for a pipe, both IN and OUT_DIR must be -")
+    if piped and None in (args.rate, args.channels):
+        raise ValueError("raw samples need --rate and --channels")
+    if not piped and (args.rate, args.channels, args.encoding) != (None,) * 3:
+        raise ValueError("--rate, --channels and --encoding are for a pipe; a file states its own")
+    return piped
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -81,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = top.parse_args(argv)
     try:
         _run(args)
-    except (ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, EOFError, MemoryError, torch.OutOfMemoryError) as error:
         print("torchbss: error:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -4,19 +4,23 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from inspect import signature
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.utils import instantiate
+from hydra.utils import get_class, instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..checks import check_range
+from ..cues import Direction
 from ..frontend import FrontEnd
-from ..separators import Separator
+from ..separators import OnlineSeparator, Separator
+from ..streaming import StreamingFrontEnd
 
 # Inside the package once installed, beside it in a checkout.
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -24,32 +28,56 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 
 class Settings(NamedTuple):
-    separator: Separator
+    separator: Separator | OnlineSeparator
     n_fft: int | None
     hop: int | None
+    cue: Direction | None
     device: torch.device
     max_samples: int
 
-    def front_end(self, rate: int) -> FrontEnd:
-        return FrontEnd(self.separator, rate, n_fft=self.n_fft, hop=self.hop).to(self.device)
+    def front_end(self, rate: int) -> FrontEnd | StreamingFrontEnd:
+        kind: Any = StreamingFrontEnd if isinstance(self.separator, OnlineSeparator) else FrontEnd
+        return kind(self.separator, rate, n_fft=self.n_fft, hop=self.hop).to(self.device)
 
 
-def load(overrides: Sequence[str]) -> Settings:
-    """Compose conf/enhance.yaml with the overrides. A mistake in them is a ValueError."""
+def load(overrides: Sequence[str], name: str = "enhance") -> Settings:
+    """Compose conf/NAME.yaml with the overrides. A mistake in them is a ValueError."""
     with _explained(), initialize_config_dir(str(CONF), version_base="1.3"):
-        config = compose("enhance", list(overrides))
-        _check_keys(config, {"separator", "prior", "front_end", "device", "max_samples"})
+        config = compose(name, list(overrides))
+        _check_keys(config, {"separator", "prior", "front_end", "cue", "device", "max_samples"})
         _check_keys(config.front_end, {"n_fft", "hop"})
-        if "preconditioner" in config.separator and config.separator._target_ == "torchbss.NGIVA":
-            raise ValueError("preconditioner= applies to separator=ogive, not to ngiva")
+        _check_keys(config.cue, {"mics", "towards"})
+        _check_groups(config.separator)
         prior = {"prior": config.prior} if "prior" in config else {}
         return Settings(
             instantiate(config.separator, **prior),
             config.front_end.n_fft,
             config.front_end.hop,
+            _cue(config.cue),
             _device(config.device),
             int(check_range(config.max_samples, "max_samples")),
         )
+
+
+def _check_groups(separator: DictConfig) -> None:
+    kind = get_class(separator._target_)
+    for group in ("preconditioner", "rule"):
+        if group in separator and group not in signature(kind).parameters:
+            raise ValueError(f"{group}= does not apply to {kind.__name__}; see --help")
+
+
+def _cue(config: DictConfig) -> Direction | None:
+    if config.mics is None and config.towards is None:
+        return None
+    if config.mics is None or config.towards is None:
+        raise ValueError("a direction needs both cue.towards=[x,y,z] and array= or cue.mics=")
+    try:
+        mics, towards = (
+            torch.tensor(np.array(v, np.float32)) for v in (config.mics, config.towards)
+        )
+    except (TypeError, ValueError):
+        raise ValueError("cue.mics and cue.towards must be lists of numbers, [x,y,z]") from None
+    return Direction(mics, towards)
 
 
 def _check_keys(config: Any, known: set[str]) -> None:

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ..data import audio
 from ..data.scenes import demo_scene
+from ..frontend import FrontEnd
 from ..linalg import abs2
 from ..metrics import snr_improvement
 from ..stft import STFT
 from .config import Settings
-from .enhance import describe, run
+from .recording import describe, run
 
 RANGE = 60  # dB shown in the picture
 
@@ -20,6 +21,8 @@ RANGE = 60  # dB shown in the picture
 def demo(folder: Path, settings: Settings) -> None:
     target, noise, rate = demo_scene()
     mixture, front = target + noise, settings.front_end(rate)
+    if not isinstance(front, FrontEnd):
+        raise ValueError("the demo scores one fixed filter, so it needs a batch separator")
     paths = [folder / f"{name}.wav" for name in ("mixture", "before", "after")]
     for path in paths:
         if (found := audio.shape(path)) and found[1] != mixture.shape[1]:

@@ -11,6 +11,7 @@ from .hearing import TINY, blend
 from .step import SPECTRUM_MEMORY, Adapted, Frame, identity, mixing
 
 EMPTY = 1e-8  # a bin with less of the normalised power takes smaller steps
+STEP = 1 / 16  # the default μ over √F
 LONGEST_STEP = 0.25  # in the norm of S; longer ones can leave W nearly singular
 WEAKEST = 1e-4  # an output this far under its bin is not raised further
 
@@ -47,30 +48,34 @@ class OnlineNGIVA(OnlineSeparator):
 
     Args:
         step_size: μ, for the Laplace prior; others are scaled to match it at the usual level.
-            A number, or a scalar tensor or parameter.
+            A number, or a scalar tensor or parameter. By default √F / 16, which is 2 for 1025 bins.
         smoothing: β, the memory of the power that each bin's step is divided by.
 
     `OnlineSeparator` describes the other arguments.
     """
 
     update = staticmethod(update)
-    step_size: Rate
+    step_size: Rate | None
 
     def __init__(
         self,
         n_src: int | None = None,
         *,
         prior: nn.Module | None = None,
-        step_size: Rate = 2.0,
+        step_size: Rate | None = None,
         smoothing: float = 0.5,
         reference: int = 0,
     ) -> None:
         super().__init__(n_src, prior, reference)
-        hold_positive(self, "step_size", step_size, scalar=True)
+        if step_size is None:
+            self.step_size = None
+        else:
+            hold_positive(self, "step_size", step_size, scalar=True)
         self.smoothing = check_range(smoothing, "smoothing", "[0, 1)")
 
     def shapes(self, mics: int, sources: int) -> tuple[int, tuple[int, ...]]:
         return mics, (1 + mics, 1)
 
     def options(self, bins: int) -> tuple[Rate, ...]:
-        return self.step_size * bins**-0.5, self.smoothing
+        """Weights are one at the usual level, where Laplace's own is F^-½: the step takes that on."""
+        return STEP if self.step_size is None else self.step_size * bins**-0.5, self.smoothing

@@ -1,0 +1,4 @@
+defaults:
+  - enhance
+  - override separator: ngiva
+  - _self_

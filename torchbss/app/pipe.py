@@ -1,0 +1,59 @@
+"""`torchbss separate - -`: raw samples from standard input to standard output, as they come."""
+
+import os
+import sys
+from io import BufferedIOBase
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ..checks import MAX_MICS, check_count, check_range
+from ..data import pcm
+from ..separators import Status
+from ..streaming import StreamingFrontEnd
+from .config import Settings
+from .recording import note
+
+NOTES = {
+    Status.NONFINITE: "the input held NaN or infinity, which was taken as silence",
+    Status.DEAD_CHANNEL: "a dead channel was left out",
+    Status.DEAD_REFERENCE: "the reference channel is dead, so the first live one took its place",
+}
+CLIPPED = "the output was clipped; lower the input's gain, or use --encoding f32le"
+
+
+@torch.inference_mode()
+def pipe(rate: int, channels: int, encoding: str, settings: Settings) -> None:
+    stream = settings.front_end(check_count(rate, "--rate", least=1))
+    if not isinstance(stream, StreamingFrontEnd):
+        raise ValueError("a pipe needs separator=online_auxiva or separator=online_ngiva")
+    check_range(channels, "--channels", f"[1, {MAX_MICS}]")
+    if sys.stdin.isatty() or sys.stdout.isatty():
+        raise ValueError("standard input and output carry raw samples, and must not be a terminal")
+    nothing, state = stream(torch.zeros(1, channels, 0, device=settings.device), None, settings.cue)
+    note(
+        f"writing {nothing.shape[1]} channels, up to {stream.latency / rate:.3f} s behind the input"
+    )
+    told, samples = set[str](), 0
+
+    def write(y: Tensor, status: int) -> None:
+        data, clipped = pcm.encode(y[0], encoding)
+        found = [text for flag, text in NOTES.items() if flag & status] + [CLIPPED] * clipped
+        for text in found:
+            if text not in told:
+                told.add(text)
+                note(f"by {samples / rate:.1f} s, {text}")
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+
+    try:
+        try:
+            for chunk in pcm.chunks(cast(BufferedIOBase, sys.stdin.buffer), channels, encoding):
+                y, state = stream(chunk[None].to(settings.device), state)
+                samples += chunk.shape[1]
+                write(y, int(state.status))
+        finally:  # also after Ctrl-C, which is how a recording usually ends
+            write(stream.flush(state), Status.OK)
+    except BrokenPipeError:  # The reader has had enough. Keep Python from trying again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
