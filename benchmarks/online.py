@@ -39,7 +39,7 @@ class Scenes:
         return scenes
 
     def changed(self, axis):
-        """From halfway on, the talkers (axis 1) or the microphones (axis 2) are in reverse order."""
+        """From halfway on, the talkers (axis 1) or the microphones (axis 2) are reversed."""
         first, second = np.split(self.images, [self.middle * self.rate], 3)
         return Scenes(np.concatenate([first, np.flip(second, axis)], 3), self.rate)
 
@@ -90,6 +90,7 @@ def run(scenes):
         "OnlineNGIVA, Student's t": OnlineNGIVA(prior=StudentT()),
         "OnlineAuxIVA()": OnlineAuxIVA(),
         "OnlineAuxIVA, Student's t": OnlineAuxIVA(prior=StudentT()),
+        "OnlineAuxIVA(masking=0)": OnlineAuxIVA(masking=0),
     }
     figure = Figure(figsize=(11, 7.5), layout="constrained")
     (sdr_axis, sir_axis), (sweep_axis, change_axis) = figure.subplots(2, 2)
@@ -98,7 +99,8 @@ def run(scenes):
         outputs = scenes.emitted(separator)
         print(f"| {name} |", " | ".join(f"{x:.2f}" for x in scenes.summary(outputs)), "|")
         times, sdr, sir = scenes.curve(outputs)
-        style = {"color": "C3" if "Aux" in name else "k", "ls": "--" if "Student" in name else "-"}
+        colour = "C0" if "masking" in name else "C3" if "Aux" in name else "k"
+        style = {"color": colour, "linestyle": "--" if "Student" in name else "-"}
         sdr_axis.plot(times, sdr, label=name, **style)
         sir_axis.plot(times, sir, label=name, **style)
         if name == "OnlineAuxIVA()":
@@ -111,7 +113,7 @@ def run(scenes):
     followers = {
         "OnlineNGIVA()": (OnlineNGIVA(), "k"),
         "OnlineAuxIVA()": (OnlineAuxIVA(), "C3"),
-        "OnlineAuxIVA(forgetting=0.985)": (OnlineAuxIVA(forgetting=0.985), "C1"),
+        "OnlineAuxIVA(forgetting=0.98)": (OnlineAuxIVA(forgetting=0.98), "C1"),
     }
     for change, axis in (("talkers swap seats", 1), ("scene is mirrored", 2)):
         changed = scenes.changed(axis)

@@ -93,9 +93,7 @@ def scans(device, shapes, rounds):
 @torch.inference_mode()
 def streams(device):
     print("\nOne stream on one thread, waveform to waveform, times real time\n")
-    print(
-        "| | Mics | kHz | Chunks of 10 s | Hop by hop | Hop, ms | Median, ms | 99th percentile, ms |"
-    )
+    print("| | Mics | kHz | Chunks of 10 s | Hop by hop | Hop, ms | Median | 99th percentile |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     cases = [(OnlineAuxIVA(), 2, 8000), (OnlineNGIVA(), 2, 8000)]
     cases += [(OnlineAuxIVA(), 6, 16000), (OnlineAuxIVA(1), 6, 16000), (OnlineNGIVA(), 6, 16000)]
@@ -114,7 +112,8 @@ def streams(device):
         )
         print(
             f"| {type(separator).__name__}({separator.n_src or ''}) | {mics} | {rate // 1000} "
-            f"| {10 / statistics.median(long):.0f}× | {120 / sum(short):.0f}× | {1e3 * hop / rate:.0f} "
+            f"| {10 / statistics.median(long):.0f}× | {120 / sum(short):.0f}× "
+            f"| {1e3 * hop / rate:.0f} "
             f"| {1e3 * statistics.median(short):.2f} | {1e3 * np.percentile(short, 99):.2f} |",
             flush=True,
         )

@@ -81,10 +81,10 @@ def talkers(seconds, mics=2, count=2, rate=8000, seed=0):
     return 0.1 * torch.fft.irfft(spectra, samples)
 
 
-def separation(outputs, images, start=0, end=None, mic=0, ordered=False):
-    """The worst source's ratio of signal to error in dB, in the outputs' best order or their own."""
+def separation(outputs, images, start=0, end=None, mic=0):
+    """The worst source's ratio of signal to error in dB, in the outputs' best order."""
     outputs, wanted = outputs[:, start:end], images[: len(outputs), mic, start:end]
-    orders = [range(len(outputs))] if ordered else permutations(range(len(outputs)))
+    orders = permutations(range(len(outputs)))
     errors = torch.stack([(outputs[list(order)] - wanted).square().sum(1) for order in orders])
     return float(10 * (wanted.square().sum(1) / errors).amin(1).max().log10())
 

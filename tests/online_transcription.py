@@ -1,4 +1,4 @@
-"""The online separators as docs/algorithms.md states them: NumPy, float64, a frame and bin at a time.
+"""The online separators as docs/algorithms.md states them, in NumPy and float64.
 
 X is (freq, mic, frame), with every microphone alive and no silence. `g` is the prior's weight as a
 function of r / F, and `cue` is (freq, mic) or None.
@@ -13,7 +13,7 @@ def _start(a):
 
 
 def _frames(X, own, sources, cue):
-    """Per frame: x, u, its number, pace, the running spectrum, the gate, and the starting filters."""
+    """Per frame: x, u, its number, pace, running spectrum and gate, and the start."""
     bins, mics, _ = X.shape
     a = np.ones((bins, mics)) if cue is None else cue
     a = a / np.linalg.norm(a, axis=1, keepdims=True)
@@ -56,7 +56,7 @@ def online_ngiva(X, g, mu, beta, sources, cue=None, reference=0):
     return np.stack(Y, 2)[:, :sources]
 
 
-def online_auxiva(X, g, forgetting, sources, cue=None, reference=0):
+def online_auxiva(X, g, forgetting, masking, sources, cue=None, reference=0):
     bins, mics, _ = X.shape
     W, C, V, Y = None, np.zeros((bins, mics, mics)), np.zeros((sources, bins, mics, mics)), []
     for x, u, count, pace, spectrum, gate, start in _frames(X, 0.75, sources, cue):
@@ -86,5 +86,7 @@ def online_auxiva(X, g, forgetting, sources, cue=None, reference=0):
                 w = np.linalg.solve(loaded(V[k, f]), a)
                 full[k] = w.conj() / np.sqrt(np.vdot(w, a).real)
             W[f], scale[f] = full[:sources], np.linalg.inv(full)[reference, :sources]
-        Y.append(scale * np.einsum("fkm,fm->fk", W, x))
+        y = scale * np.einsum("fkm,fm->fk", W, x)
+        mask = abs(y) ** 2 / np.sum(abs(y) ** 2, 1, keepdims=True)
+        Y.append((1 - masking) * y + masking * mask * y.sum(1, keepdims=True))
     return np.stack(Y, 2)

@@ -26,7 +26,6 @@ from common import (
 from torchbss import NGIVA, OGIVE, FrontEnd, Status, ops
 from torchbss.priors import Laplace, StudentT
 
-
 # (bins, mics, sources, lengths)
 FEW = [(1, 2, 1, [1]), (35, 3, 2, [18, 0, 3]), (5, 7, 7, [2]), (3, 16, 1, [2]), (100, 2, 1, [3])]
 MANY = [(17, mics, mics, [37, 5]) for mics in range(2, 17)] + [

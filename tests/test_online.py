@@ -37,7 +37,7 @@ def test_against_the_transcription(kind, prior, mics, sources, cued):
         expected = plain.online_ngiva(X[0].numpy(), g, 0.2, 0.6, **shared)
     else:
         separator = kind(sources, prior=module, forgetting=0.95, reference=1)
-        expected = plain.online_auxiva(X[0].numpy(), g, 0.95, **shared)
+        expected = plain.online_auxiva(X[0].numpy(), g, 0.95, 0.3, **shared)
     assert_close(separator(X, None, cue)[0][0], expected, 1e-4)
     assert_close(separator(X.cfloat(), None, cue)[0][0], expected, 1e-2)
 

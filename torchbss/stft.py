@@ -58,7 +58,7 @@ class STFT:
         return self.whole_frames(pad(wave, (half, half + -samples % self.hop)))
 
     def whole_frames(self, wave: Tensor) -> Tensor:
-        """The spectra of the frames that fit in the wave, the first starting at its first sample."""
+        """The spectra of the frames that fit in the wave, counting from its first sample."""
         if wave.shape[2] < self.n_fft:
             shape = len(wave), self.n_fft // 2 + 1, wave.shape[1], 0
             return wave.new_zeros(shape, dtype=wave.dtype.to_complex())

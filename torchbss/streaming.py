@@ -16,9 +16,8 @@ from .separators.online.state import (
     check_kind,
     check_state,
     cleared,
-    detached,
     loadable,
-    moved,
+    map_tensors,
 )
 from .stft import STFT, frame_length
 
@@ -30,7 +29,7 @@ PIECE_ELSEWHERE = 1 << 27
 
 
 class StreamState(NamedTuple):
-    """The state of a `StreamingFrontEnd`. Calls return a new one and leave the old one as it was."""
+    """The state of a `StreamingFrontEnd`. A call returns a new one, and leaves the old one be."""
 
     format: int
     sample_rate: float
@@ -43,8 +42,12 @@ class StreamState(NamedTuple):
     damaged: Tensor  # (batch,) whether the last chunk held NaN or infinity
     separator: OnlineState
 
-    detach = detached
-    to = moved
+    def detach(self) -> "StreamState":
+        """The state without its autograd history."""
+        return map_tensors(Tensor.detach, self)
+
+    def to(self, device: torch.device | str) -> "StreamState":
+        return map_tensors(lambda tensor: tensor.to(device=device), self)
 
     @property
     def status(self) -> Tensor:
@@ -56,8 +59,12 @@ class StreamState(NamedTuple):
 
         Their output that was not ready becomes silence, so `flush` first if it is wanted.
         """
-        buffers = (cleared(part, streams) for part in (self.pending, self.overlap, self.damaged))
-        return StreamState(*self[:6], *buffers, self.separator.reset(streams))
+        return self._replace(
+            pending=cleared(self.pending, streams),
+            overlap=cleared(self.overlap, streams),
+            damaged=cleared(self.damaged, streams),
+            separator=self.separator.reset(streams),
+        )
 
 
 loadable(StreamState)

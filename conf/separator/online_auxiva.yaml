@@ -1,4 +1,5 @@
 _target_: torchbss.OnlineAuxIVA
 n_src: null # one per microphone
-forgetting: 0.995
+forgetting: 0.992
+masking: 0.3
 reference: 0

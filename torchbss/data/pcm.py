@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 # Each with its full scale.
-ENCODINGS = {
+ENCODINGS: dict[str, tuple[np.dtype, float]] = {
     "s16le": (np.dtype("<i2"), 2.0**15),
     "s32le": (np.dtype("<i4"), 2.0**31),
     "f32le": (np.dtype("<f4"), 1.0),

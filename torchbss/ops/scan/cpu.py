@@ -1,8 +1,9 @@
-"""A `Program` as vector code for the CPU, compiled by Numba's LLVM. A thread takes whole streams."""
+"""A `Program` as vector code, compiled by Numba's LLVM. Threads take whole streams."""
 
 import ctypes
 import platform
 import struct
+from collections.abc import Callable
 from functools import cache
 from itertools import chain
 from typing import NamedTuple
@@ -102,7 +103,7 @@ def run(program: Program, state: Tensor, inputs: Tensor, outputs: Tensor) -> Non
 
 
 @cache
-def _kernel(program: Program) -> tuple[threads.Work, int]:
+def _kernel(program: Program) -> tuple[Callable, int]:
     frame, row = _Frame(program), row_length(program.bins)
     enter, leave = FLUSH_SUBNORMALS if platform.machine() in ("x86_64", "AMD64") else ("", "")
     worker = WORKER.format(

@@ -137,7 +137,8 @@ def _frame(program: Program, row: int) -> Iterator[str]:
             yield f"v{index} = " + OPERATIONS[kind].format(*map(name, operands), detail=detail)
         if sweep.pools:
             terms = "".join(f"{name(nodes[p].operands[0])}, " for p in sweep.pools)
-            yield f"sums = warps.pool(({terms}), inside, board, part, t, {posted}, {_pools(program)}, PARTS)"
+            place = f"inside, board, part, t, {posted}, {_pools(program)}, PARTS"
+            yield f"sums = warps.pool(({terms}), {place})"
             yield from (f"v{p} = sums[{k}].broadcast_to(BLOCK)" for k, p in enumerate(sweep.pools))
             posted += len(sweep.pools)
     for slot, value in enumerate(program.outputs):

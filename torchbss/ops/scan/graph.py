@@ -1,7 +1,7 @@
 """Straight-line arithmetic on real numbers, and its derivative.
 
-Every number stands for one value per frequency bin. A `Value` is the index of the node that computes
-it, negated for the negative of that node, and 0 is zero. Equal expressions share one node.
+A number has one value per frequency bin. A `Value` is the index of the node that computes it,
+negated for the negative of that node, and 0 is zero. Equal expressions share one node.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

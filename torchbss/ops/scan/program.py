@@ -17,7 +17,7 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Reads the slots of a state and of a frame's input; writes the state and the frame's output."""
+    """Reads the slots of a state and of a frame's input; writes the state and an output."""
 
     graph: Graph
     bins: int
@@ -54,7 +54,7 @@ class Program:
                 new[index] = graph.node(kind, *map(moved, operands), detail=detail)
         causes, given = recorded[: slots + self.inputs], recorded[slots + self.inputs :]
         after = [moved(self.changed[k]) if k in self.changed else causes[k] for k in range(slots)]
-        results = after + [*map(moved, self.outputs)]
+        results = [*after, *map(moved, self.outputs)]
         seeds = zip(results, graph.arguments("state", slots) + given, strict=True)
         found, shared = graph.gradients(seeds, causes), [*map(moved, self.shared)]
         return Program(graph, self.bins, len(recorded), found[:slots], found[slots:], shared, True)

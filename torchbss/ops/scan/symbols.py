@@ -1,7 +1,7 @@
 """A stand-in for tensors that writes what is done to it into a `Graph`.
 
-It has the part of torch's interface that steps use. Its axes are (batch, freq, ...) like a tensor's,
-but the first two have a size of one: an entry stands for every stream and bin.
+It has the part of torch's interface that steps use. Its axes are (batch, freq, ...), but the first
+two have a size of one: an entry stands for every stream and bin.
 """
 
 from collections.abc import Callable, Sequence

@@ -82,10 +82,11 @@ class OnlineAuxIVA(OnlineSeparator):
         n_src: int | None = None,
         *,
         prior: nn.Module | None = None,
-        forgetting: float = 0.995,
+        forgetting: float = 0.992,
+        masking: float = 0.3,
         reference: int = 0,
     ) -> None:
-        super().__init__(n_src, prior, reference)
+        super().__init__(n_src, prior, reference, masking)
         self.forgetting = check_range(forgetting, "forgetting", "[0.5, 1)")
 
     def shapes(self, mics: int, sources: int) -> tuple[int, tuple[int, ...]]:

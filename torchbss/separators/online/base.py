@@ -6,10 +6,17 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...checks import check_count, check_reference, check_spectra, check_sources, plain_settings
+from ...checks import (
+    check_count,
+    check_range,
+    check_reference,
+    check_sources,
+    check_spectra,
+    plain_settings,
+)
 from ...cues import Direction, steering_of
 from ...eager import eager
-from ...linalg import unit
+from ...linalg import precise, unit
 from ...ops.scan import loop, scan
 from ...priors import Laplace, as_power_law, check_prior
 from ...rules import Rate
@@ -24,16 +31,21 @@ class OnlineSeparator(nn.Module):
         n_src: The number of outputs, by default one per microphone.
         prior: A module from power to weight, `Laplace()` by default; see `torchbss.priors`.
         reference: The microphone whose image of each source is returned.
+        masking: How far the outputs move towards a ratio mask made of them. It takes out leaked
+            reverberation. At zero they are linear filters of the input.
     """
 
     update: ClassVar[Callable[..., Adapted]]  # see `Step`
     own_level: ClassVar[float] = 0.0
 
-    def __init__(self, n_src: int | None, prior: nn.Module | None, reference: int) -> None:
+    def __init__(
+        self, n_src: int | None, prior: nn.Module | None, reference: int, masking: float
+    ) -> None:
         super().__init__()
         self.n_src = None if n_src is None else check_count(n_src, "n_src", least=1)
         self.prior = Laplace() if prior is None else check_prior(prior)
         self.reference = check_count(reference, "reference")
+        self.masking = check_range(masking, "masking", "[0, 1]")
 
     def shapes(self, mics: int, sources: int) -> tuple[int, tuple[int, ...]]:
         """The number of filter rows, and the shape of one bin's moments."""
@@ -52,7 +64,7 @@ class OnlineSeparator(nn.Module):
         *,
         sample_rate: float | None = None,
     ) -> tuple[Tensor, OnlineState]:
-        """Separate the next frames, if any: (batch, freq, mic, frame) to (batch, freq, source, frame).
+        """Separate the next frames: (batch, freq, mic, frame) to (batch, freq, source, frame).
 
         Args:
             state: That of the last call, or None to start.
@@ -67,14 +79,14 @@ class OnlineSeparator(nn.Module):
         state = self._fresh(X, sources) if state is None else self._checked(state, X, sources)
         if cue is not None:
             vectors = steering_of(cue, X, sample_rate)
-            state = state._replace(steering=unit(vectors.cdouble()).to(X.dtype)[..., None])
+            state = state._replace(steering=unit(precise(vectors)).to(X.dtype)[..., None])
         if not frames:
             return X[:, :, :sources], state
 
         prior, floor = as_power_law(self.prior, bins) or (self.prior, 0.0)
         step = Step(type(self).update, self.own_level, sources, self.reference, prior)
         settings, flags = (
-            _row(X, floor, *self.options(bins)),
+            _row(X, floor, self.masking, *self.options(bins)),
             state.memory.level.new_zeros(1, 1, 1, 1),
         )
         (*memory, condition, damaged), Y = (loop if prior is self.prior else scan)(
@@ -117,7 +129,9 @@ class OnlineSeparator(nn.Module):
 
 def _row(X: Tensor, *values: Rate) -> Tensor:
     """Numbers and scalar tensors as one tensor (1, 1, value)."""
-    like = {"dtype": X.dtype.to_real(), "device": X.device}
+    dtype, device = X.dtype.to_real(), X.device
     if any(isinstance(value, Tensor) for value in values):
-        return torch.stack([torch.as_tensor(value, **like) for value in values]).view(1, 1, -1)
-    return torch.tensor([[values]], **like)
+        return torch.stack([torch.as_tensor(v, dtype=dtype, device=device) for v in values])[
+            None, None
+        ]
+    return torch.tensor([[values]], dtype=dtype, device=device)

@@ -26,7 +26,8 @@ REVIVED = 1e-2  # a dead microphone that reaches this is taken back
 
 class Heard(NamedTuple):
     x: Tensor  # the frame; zero where a microphone is dead, and if the frame is unusable
-    u: Tensor  # the same at a power near one
+    gain: Tensor
+    u: Tensor  # x times the gain, at a power near one
     live: Tensor  # one or zero per microphone
     pace: Tensor  # from zero to one, how much the frame is to teach
     number: Tensor  # the frames so far, counted by their pace; at least one
@@ -72,7 +73,7 @@ def hear(x: Tensor, old: Memory, own_level: float) -> tuple[Heard, Memory]:
     frames = torch.where(back, old.frames.clamp_max(RESTART), old.frames)
     frames = (frames + pace).clamp_max(MOST_FRAMES)
     x = x * (live * usable)
-    heard = Heard(x, x * gain, live, pace, frames.clamp_min(1), silent, broken)
+    heard = Heard(x, gain, x * gain, live, pace, frames.clamp_min(1), silent, broken)
     return heard, old._replace(level=level, frames=frames, shares=shares, dead=dead)
 
 

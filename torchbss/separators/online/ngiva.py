@@ -64,9 +64,10 @@ class OnlineNGIVA(OnlineSeparator):
         prior: nn.Module | None = None,
         step_size: Rate | None = None,
         smoothing: float = 0.5,
+        masking: float = 0.0,
         reference: int = 0,
     ) -> None:
-        super().__init__(n_src, prior, reference)
+        super().__init__(n_src, prior, reference, masking)
         if step_size is None:
             self.step_size = None
         else:
@@ -77,5 +78,5 @@ class OnlineNGIVA(OnlineSeparator):
         return mics, (1 + mics, 1)
 
     def options(self, bins: int) -> tuple[Rate, ...]:
-        """Weights are one at the usual level, where Laplace's own is F^-½: the step takes that on."""
+        """Weights are one at the usual level, so Laplace's F^-½ there moves into the step."""
         return STEP if self.step_size is None else self.step_size * bins**-0.5, self.smoothing

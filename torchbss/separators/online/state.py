@@ -1,14 +1,13 @@
 """What a stream remembers between calls."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 FORMAT = 1  # of stored states: their fields, in order, and what those mean
 
-State = TypeVar("State")
 Streams = int | Sequence[int] | Tensor
 
 
@@ -17,16 +16,6 @@ def map_tensors(function: Callable[[Tensor], Tensor], state: Any) -> Any:
     if isinstance(state, tuple):
         return type(state)(*(map_tensors(function, field) for field in state))
     return function(state) if isinstance(state, Tensor) else state
-
-
-def detached(state: State) -> State:
-    """The state without its autograd history."""
-    return map_tensors(Tensor.detach, state)
-
-
-def moved(state: State, device: torch.device | str) -> State:
-    """The state on another device."""
-    return map_tensors(lambda tensor: tensor.to(device=device), state)
 
 
 def cleared(tensor: Tensor, streams: Streams) -> Tensor:
@@ -57,8 +46,12 @@ class OnlineState(NamedTuple):
     steering: Tensor  # the last cue, or zeros; (batch, freq, mic, 1)
     status: Tensor  # (batch,) flags of `Status`
 
-    detach = detached
-    to = moved
+    def detach(self) -> "OnlineState":
+        """The state without its autograd history."""
+        return map_tensors(Tensor.detach, self)
+
+    def to(self, device: torch.device | str) -> "OnlineState":
+        return map_tensors(lambda tensor: tensor.to(device=device), self)
 
     def reset(self, streams: Streams) -> "OnlineState":
         """Start some streams afresh: an index, a list of them, or a mask. They keep their cue."""
@@ -66,8 +59,8 @@ class OnlineState(NamedTuple):
         return fresh._replace(steering=self.steering)
 
 
-def check_state(state: Any, kind: type) -> None:
-    if type(state) is not kind:
+def check_state(state: Any, kind: Any) -> None:
+    if not isinstance(state, kind):
         got = type(state).__name__
         raise TypeError(f"state must be the {kind.__name__} that the last call returned, got {got}")
     if state.format != FORMAT:

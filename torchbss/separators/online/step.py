@@ -73,9 +73,9 @@ class Step:
     def __call__(
         self, state: Sequence[Tensor], x: Tensor, steering: Tensor, settings: Tensor
     ) -> tuple[Sequence[Tensor], Tensor]:
-        """The state is a `Memory` and two flags. Settings are a power law's floor, then options."""
+        """The state is a `Memory` and two flags. The first setting is a power law's floor."""
         old, damaged = Memory(*state[:-2]), state[-1]
-        floor, *options = (settings[:, :, k, None, None] for k in range(settings.shape[2]))
+        floor, masking, *options = (settings[:, :, k, None, None] for k in range(settings.shape[2]))
         heard, new = hear(x, old, self.own_level)
         u, live = heard.u, heard.live
 
@@ -99,6 +99,7 @@ class Step:
         frame = Frame(heard, self.sources, present, emphasis, cued, gate, prior)
         W, moments, A = self.update(frame, W, old.moments, *options)
         y = (_reference(live, self.reference) * A).sum(2, keepdim=True).mT * (W @ heard.x)
+        y = _masked(y[:, :, : self.sources], heard.gain, masking)
 
         filters = torch.where((heard.pace > 0) & present, W, old.filters)
         new = new._replace(filters=filters, moments=moments, spectrum=spectrum, agreement=agreement)
@@ -108,7 +109,13 @@ class Step:
             + new.dead[:, :, self.reference, None] * float(Status.DEAD_REFERENCE)
         )
         damaged = torch.where(heard.broken, float(Status.NONFINITE), damaged)
-        return (*new, condition, damaged), y[:, :, : self.sources]
+        return (*new, condition, damaged), y
+
+
+def _masked(y: Tensor, gain: Tensor, amount: Tensor) -> Tensor:
+    """Move the outputs part of the way to sharing out their sum by their power in this bin."""
+    power = abs2(y * gain) + TINY
+    return y + amount * (power / power.sum(2, keepdim=True) * y.sum(2, keepdim=True) - y)
 
 
 def _reference(live: Tensor, chosen: int) -> Tensor:
