@@ -114,8 +114,10 @@ class Step:
 
 def _masked(y: Tensor, gain: Tensor, amount: Tensor) -> Tensor:
     """Move the outputs part of the way to sharing out their sum by their power in this bin."""
-    power = abs2(y * gain) + TINY
-    return y + amount * (power / power.sum(2, keepdim=True) * y.sum(2, keepdim=True) - y)
+    power = abs2(y * gain)
+    total = power.sum(2, keepdim=True)
+    mask = power / (total + TINY)
+    return y + amount * (mask * y.sum(2, keepdim=True) - total / (total + TINY) * y)
 
 
 def _reference(live: Tensor, chosen: int) -> Tensor:
