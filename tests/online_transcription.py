@@ -17,14 +17,18 @@ def _frames(X, own, sources, cue):
     bins, mics, _ = X.shape
     a = np.ones((bins, mics)) if cue is None else cue
     a = a / np.linalg.norm(a, axis=1, keepdims=True)
-    level = count = spectrum = usual = 0
+    level = variability = count = spectrum = usual = 0
     for x in X.transpose(2, 0, 1):
         power = np.mean(abs(x) ** 2)
         risen = level + (power - level) / min(count + 1, 200)
-        level = min(risen, 2 * level) if count > 32 else risen
+        before, level = level, min(risen, 2 * level) if count > 32 else risen
         u = x / np.sqrt(max(own * power + (1 - own) * level, power / 200))
         pace = min(1, 100 * power / level)
-        count += pace
+        variability += pace / 200 * (min(1, (power / level - 1) ** 2) - variability)
+        lively = min(1, variability / 0.2) ** 2
+        count = (
+            count * (lively + (1 - lively) * (before / level if power > 10 * before else 1)) + pace
+        )
         spectrum += pace / min(count, 50) * (np.mean(abs(u) ** 2, 1) - spectrum)
         cosine = abs(np.sum(a.conj() * u, 1)) / np.linalg.norm(u, axis=1)
         fit = np.average(cosine**4, weights=np.sqrt(spectrum)) ** 2
@@ -48,8 +52,13 @@ def online_ngiva(X, g, mu, beta, sources, cue=None, reference=0):
         for f in range(bins):
             xi[f] = beta * xi[f] + (1 - beta) * np.mean(abs(u[f]) ** 2)  # equation 10
             boost = spectrum[f] / (powers[f] + 1e-4 * spectrum[f]) if levelled else 1
-            R = np.outer(weight * y[f], boost * y[f].conj())
-            step = gate * mu / np.sqrt(xi[f] + 1e-8) * (np.diag(np.diag(R)) - R)  # 8 and 9
+            R, size = (
+                np.outer(weight * y[f], boost * y[f].conj()),
+                gate * mu / np.sqrt(xi[f] + 1e-8),
+            )
+            step = size * (np.diag(np.diag(R)) - R)  # equations 8 and 9
+            others = boost * abs(y[f]) ** 2
+            step /= np.maximum(1, size * weight * (others.sum() - others))[:, None]
             W[f] += step / max(1, 4 * np.linalg.norm(step)) @ W[f]
             W[f] /= np.linalg.norm(W[f], axis=1, keepdims=True)
         Y.append(np.linalg.inv(W)[:, reference] * np.einsum("fkm,fm->fk", W, x))

@@ -111,7 +111,7 @@ def test_parameters_get_gradients(kind, prior):
 
 def test_status_per_stream(kind):
     X, module = mixture(5, 9, 3, 30, torch.cfloat), kind()
-    X[1, 0, 0, 4], X[2, ..., -1], X[3, :, 2], X[4, :, 0] = torch.nan, 0, 0, 0
+    X[1, 0, 0, 4], X[2], X[3, :, 2], X[4, :, 0] = torch.nan, 0, 0, 0
     Y, state = module(X)
     flags = [Status.OK, Status.NONFINITE, Status.SILENT, Status.DEAD_CHANNEL]
     assert state.status.tolist() == [*flags, Status.DEAD_CHANNEL | Status.DEAD_REFERENCE]

@@ -20,6 +20,12 @@ def short(separator=None, n_fft=256, hop=None):
     return StreamingFrontEnd(separator, RATE, n_fft=n_fft, hop=hop)
 
 
+def towards(talker):
+    """The direction of one of `talkers`, from three microphones."""
+    spacing = 2 * SPEED_OF_SOUND / RATE
+    return Direction([[-spacing * mic, 0, 0] for mic in range(3)], [talker, 1 - talker, 0])
+
+
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 150), min_size=1, max_size=12), st.sampled_from([16, 24, 32]))
 def test_any_cut_gives_the_same_output_in_time(sizes, hop):
@@ -119,10 +125,9 @@ def test_it_separates(kind, mics, count):
 @pytest.mark.parametrize("wanted", [0, 1])
 @pytest.mark.parametrize("sources", [1, 3])
 def test_a_cue_puts_its_talker_first(kind, wanted, sources):
-    images, spacing = talkers(20, 3), 2 * SPEED_OF_SOUND / RATE
-    cue = Direction([[-spacing * mic, 0, 0] for mic in range(3)], [wanted, 1 - wanted, 0])
+    images = talkers(20, 3)
     wave = images.sum(0) + 1e-3 * torch.randn(3, 20 * RATE)
-    y = streamed(short(kind(sources)), wave[None], cue=cue)[0]
+    y = streamed(short(kind(sources)), wave[None], cue=towards(wanted))[0]
     assert separation(y[:1], images[wanted:], 10 * RATE) > 8
 
 
@@ -169,7 +174,7 @@ def test_it_recovers(kind, event):
         case "dropout" | "nan":
             wave[1, 69 * RATE : 70 * RATE] = 0 if event == "dropout" else torch.nan
         case "dead":
-            wave[0, during] = 1e-6 * torch.randn(60 * RATE)
+            wave[0, during] = 3e-4 * torch.randn(60 * RATE)
         case "click":
             wave[1, 69 * RATE] = 1e6
         case "offset":
@@ -177,6 +182,35 @@ def test_it_recovers(kind, event):
     y = streamed(short(kind()), wave[None], RATE)[0]
     assert y.isfinite().all()
     assert separation(y, images, 75 * RATE) > 8
+
+
+def test_noise_before_the_talkers_does_not_slow_the_start():
+    images, stream = talkers(10), StreamingFrontEnd(sample_rate=RATE)
+    wave = images.sum(0)[None]
+    state = stream(1e-4 * torch.randn(1, 2, 160 * 512))[1]
+    late = streamed(stream, wave, state=state)[0, :, -10 * RATE :]
+    assert (
+        separation(late, images, 6 * RATE)
+        > separation(streamed(stream, wave)[0], images, 6 * RATE) - 2
+    )
+
+
+def test_a_cue_for_another_talker_acts_at_once():
+    images, stream = talkers(24, 3), StreamingFrontEnd(OnlineAuxIVA(1), RATE)
+    wave = (images.sum(0) + 1e-3 * torch.randn(3, 24 * RATE))[None]
+    first, state = stream(wave[..., : 18 * RATE], None, towards(0))
+    y = torch.cat([first, streamed(stream, wave[..., 18 * RATE :], 999, towards(1), state)], 2)[0]
+    assert separation(y, images, 14 * RATE, 17 * RATE) > 8
+    assert separation(y, images[1:], 21 * RATE) > 8
+
+
+@each
+def test_gradients_stay_tame_on_alike_channels(kind):
+    wave = talkers(20)[0, :1] + 1e-5 * torch.randn(1, 2, 20 * RATE)
+    assert (
+        gradient(lambda wave: streamed(StreamingFrontEnd(kind(), RATE), wave), wave)[1].abs().max()
+        < 1e5
+    )
 
 
 @each

@@ -39,7 +39,7 @@ class StreamState(NamedTuple):
     lead_in: int  # output samples still to drop, since they lie before the stream's start
     pending: Tensor  # input that later frames need, (batch, mic, sample)
     overlap: Tensor  # output that later frames add to, (batch, source, n_fft - hop)
-    damaged: Tensor  # (batch,) whether the last chunk held NaN or infinity
+    status: Tensor  # (batch,) flags of `Status`, for the last chunk
     separator: OnlineState
 
     def detach(self) -> "StreamState":
@@ -49,11 +49,6 @@ class StreamState(NamedTuple):
     def to(self, device: torch.device | str) -> "StreamState":
         return map_tensors(lambda tensor: tensor.to(device=device), self)
 
-    @property
-    def status(self) -> Tensor:
-        """(batch,) flags of `Status`."""
-        return self.separator.status | Status.NONFINITE.where(self.damaged)
-
     def reset(self, streams: Streams) -> "StreamState":
         """Start some streams afresh: an index, a list of them, or a mask. They keep their cue.
 
@@ -62,7 +57,7 @@ class StreamState(NamedTuple):
         return self._replace(
             pending=cleared(self.pending, streams),
             overlap=cleared(self.overlap, streams),
-            damaged=cleared(self.damaged, streams),
+            status=cleared(self.status, streams),
             separator=self.separator.reset(streams),
         )
 
@@ -113,17 +108,17 @@ class StreamingFrontEnd(nn.Module):
         signal = check_wave(chunk, may_be_empty=True)
         state = self._fresh(signal) if state is None else self._checked(state, signal)
         clean = signal.nan_to_num(0, 0, 0)
-        state = state._replace(dtype=chunk.dtype, damaged=(clean != signal).flatten(1).any(1))
         entries = len(signal) * signal.shape[1] * self.stft.n_fft
         frames = max(PIECE.get(signal.device.type, PIECE_ELSEWHERE) // entries, 16)
-        first, *others = clean.split(frames * self.stft.hop, 2)
-        y, state = self._advance(first, state, cue)
-        outputs = [y]
-        for piece in others:
-            damaged = Status.NONFINITE.is_set(state.status)
-            y, state = self._advance(piece, state._replace(damaged=damaged), None)
+        status = Status.NONFINITE.where((clean != signal).flatten(1).any(1))
+        outputs = []
+        for piece in clean.split(frames * self.stft.hop, 2):
+            y, state = self._advance(piece, state, None if outputs else cue)
+            # A flag is set if any piece has it, but SILENT only if all do.
+            status = status | (state.separator.status ^ Status.SILENT)
             outputs.append(y)
-        return (torch.cat(outputs, 2) if others else y).to(chunk.dtype), state
+        y = torch.cat(outputs, 2) if len(outputs) > 1 else y
+        return y.to(chunk.dtype), state._replace(dtype=chunk.dtype, status=status ^ Status.SILENT)
 
     def flush(self, state: StreamState) -> Tensor:
         """The output that is still owed, taking the input to end here. The state stays usable."""
@@ -158,9 +153,8 @@ class StreamingFrontEnd(nn.Module):
         pending = pad(signal[..., :0].detach(), (0, n_fft - hop))
         Y, separator = self.separator(self.stft.whole_frames(pending))
         overlap = pending[:, : Y.shape[2]]
-        damaged = signal.new_zeros(len(signal), dtype=torch.bool)
-        settings = self.sample_rate, n_fft, hop, signal.dtype
-        return StreamState(FORMAT, *settings, n_fft - hop, pending, overlap, damaged, separator)
+        settings = self.sample_rate, n_fft, hop, signal.dtype, n_fft - hop
+        return StreamState(FORMAT, *settings, pending, overlap, separator.status, separator)
 
     def _checked(self, state: StreamState, signal: Tensor) -> StreamState:
         check_state(state, StreamState)

@@ -114,6 +114,8 @@ def _explained() -> Iterator[None]:
         reason = cause if isinstance(cause, ValueError | TypeError) else error
         line = str(reason).splitlines()[0]
         if key := re.match(r"Could not override '([^']*)'", line):
-            hint = "does prior= name a prior that has it?" if "prior." in key[1] else "see --help"
+            group = key[1].partition(".")[0]
+            chosen = group in ("prior", "separator")
+            hint = f"does {group}= name a {group} that has it?" if chosen else "see --help"
             line = f"there is no setting '{key[1]}'; {hint}"
         raise ValueError(line) from error

@@ -13,13 +13,8 @@ from ..data import pcm
 from ..separators import Status
 from ..streaming import StreamingFrontEnd
 from .config import Settings
-from .recording import note
+from .recording import STREAM_NOTES, note
 
-NOTES = {
-    Status.NONFINITE: "the input held NaN or infinity, which was taken as silence",
-    Status.DEAD_CHANNEL: "a dead channel was left out",
-    Status.DEAD_REFERENCE: "the reference channel is dead, so the first live one took its place",
-}
 CLIPPED = "the output was clipped; lower the input's gain, or use --encoding f32le"
 
 
@@ -39,7 +34,7 @@ def pipe(rate: int, channels: int, encoding: str, settings: Settings) -> None:
 
     def write(y: Tensor, status: int) -> None:
         data, clipped = pcm.encode(y[0], encoding)
-        found = [text for flag, text in NOTES.items() if flag & status] + [CLIPPED] * clipped
+        found = [text for flag, text in STREAM_NOTES.items() if flag & status] + [CLIPPED] * clipped
         for text in found:
             if text not in told:
                 told.add(text)
@@ -52,7 +47,7 @@ def pipe(rate: int, channels: int, encoding: str, settings: Settings) -> None:
             for chunk in pcm.chunks(cast(BufferedIOBase, sys.stdin.buffer), channels, encoding):
                 y, state = stream(chunk[None].to(settings.device), state)
                 samples += chunk.shape[1]
-                write(y, int(state.status))
+                write(y, int(state.status) & ~Status.SILENT)
         finally:  # also after Ctrl-C, which is how a recording usually ends
             write(stream.flush(state), Status.OK)
     except BrokenPipeError:  # The reader has had enough. Keep Python from trying again at exit.

@@ -24,6 +24,12 @@ NOTES = {
     Status.DEPENDENT_CHANNEL: "a channel that only repeats others was left out",
     Status.NOT_CONVERGED: "separator.tol was not reached in separator.n_iter iterations",
 }
+STREAM_NOTES = {
+    Status.SILENT: NOTES[Status.SILENT],
+    Status.NONFINITE: "the input held NaN or infinity, which was taken as silence",
+    Status.DEAD_CHANNEL: NOTES[Status.DEAD_CHANNEL],
+    Status.DEAD_REFERENCE: "the reference channel was dead, so the first live one took its place",
+}
 TOO_LARGE = "the samples are too large to process in single precision"
 
 
@@ -106,6 +112,7 @@ def _stream(stream: StreamingFrontEnd, wave: Tensor, settings: Settings) -> Tens
     y, state = stream(wave[None].to(settings.device), None, settings.cue)
     if Status.NONFINITE.is_set(state.status):
         raise ValueError(TOO_LARGE)
-    if Status.DEAD_CHANNEL.is_set(state.status):
-        note(NOTES[Status.DEAD_CHANNEL])
+    for flag, text in STREAM_NOTES.items():
+        if flag.is_set(state.status):
+            note(text)
     return torch.cat([y, stream.flush(state)], 2)[0]

@@ -16,12 +16,15 @@ from ...checks import (
 )
 from ...cues import Direction, steering_of
 from ...eager import eager
-from ...linalg import precise, unit
+from ...linalg import abs2, dot, precise, unit
 from ...ops.scan import loop, scan
 from ...priors import Laplace, as_power_law, check_prior
 from ...rules import Rate
+from ..fit import Status
 from .state import FORMAT, Memory, OnlineState, check_kind, check_state
-from .step import Adapted, Step
+from .step import SEEN, Adapted, Step
+
+SAME_TALKER = 0.8  # the least mean squared cosine between two cues for one talker
 
 
 class OnlineSeparator(nn.Module):
@@ -78,21 +81,16 @@ class OnlineSeparator(nn.Module):
         sources = check_sources(self.n_src, mics)
         state = self._fresh(X, sources) if state is None else self._checked(state, X, sources)
         if cue is not None:
-            vectors = steering_of(cue, X, sample_rate)
-            state = state._replace(steering=unit(precise(vectors)).to(X.dtype)[..., None])
+            state = _aimed(state, unit(precise(steering_of(cue, X, sample_rate))).to(X.dtype))
         if not frames:
             return X[:, :, :sources], state
 
         prior, floor = as_power_law(self.prior, bins) or (self.prior, 0.0)
         step = Step(type(self).update, self.own_level, sources, self.reference, prior)
-        settings, flags = (
-            _row(X, floor, self.masking, *self.options(bins)),
-            state.memory.level.new_zeros(1, 1, 1, 1),
-        )
-        (*memory, condition, damaged), Y = (loop if prior is self.prior else scan)(
-            step, (*state.memory, flags, flags), X, (state.steering, settings)
-        )
-        status = (condition + damaged).view(batch).long()
+        settings = state.steering, _row(X, floor, self.masking, *self.options(bins))
+        before = *state.memory, state.memory.level.new_zeros(1, 1, len(SEEN), 1)
+        (*memory, seen), Y = (loop if prior is self.prior else scan)(step, before, X, settings)
+        status = (seen[..., 0] * _row(X, *SEEN)).sum(2).view(batch).long() ^ Status.SILENT
         return Y, OnlineState(FORMAT, Memory(*memory), state.steering, status)
 
     def extra_repr(self) -> str:
@@ -103,7 +101,7 @@ class OnlineSeparator(nn.Module):
         batch, bins, mics, _ = X.shape
         rows, moments = self.shapes(mics, sources)
         per_bin = [(batch, bins, *shape) for shape in ((rows, mics), moments, (1, 1))]
-        return per_bin + [(batch, 1, 1, 1)] * 3 + [(batch, 1, mics, 1)] * 2
+        return per_bin + [(batch, 1, 1, 1)] * 4 + [(batch, 1, mics, 1)] * 3
 
     def _fresh(self, X: Tensor, sources: int) -> OnlineState:
         filters, *others = self._shapes(X, sources)
@@ -125,6 +123,14 @@ class OnlineSeparator(nn.Module):
             )
         check_kind(steering, X)
         return state
+
+
+def _aimed(state: OnlineState, vectors: Tensor) -> OnlineState:
+    """The state with a cue. If that names another talker, the past stops counting."""
+    overlap = abs2(dot(vectors, state.steering[..., 0])).sum((1, 2))
+    turned = overlap < SAME_TALKER * abs2(vectors).sum((1, 2))
+    frames = state.memory.frames.masked_fill(turned.view(-1, 1, 1, 1), 0)
+    return state._replace(memory=state.memory._replace(frames=frames), steering=vectors[..., None])
 
 
 def _row(X: Tensor, *values: Rate) -> Tensor:

@@ -20,8 +20,14 @@ MOST_FRAMES = 1e6
 
 # Ratios of power to the level.
 LARGEST_RISE = 2.0  # of the level in one frame, so that a click cannot hold it up for minutes
+ONSET = 10.0
 PAUSE = 1e-2  # quieter frames teach less, so that a pause does not make the stream forget
-REVIVED = 1e-2  # a dead microphone that reaches this is taken back
+
+# Ratios to a microphone's usual share of the power.
+FAILED = 1e-3
+REVIVED = 1e-2
+
+LIVELY = 0.2  # the variability of the power from which the past is taken to hold speech
 
 
 class Heard(NamedTuple):
@@ -39,7 +45,7 @@ class Heard(NamedTuple):
         return self.pace / self.number.clamp_max(memory)
 
 
-def blend(mean: Tensor, value: Tensor, rate: Tensor | float) -> Tensor:
+def blend(mean: Tensor, value: Tensor | float, rate: Tensor | float) -> Tensor:
     return (1 - rate) * mean + rate * value
 
 
@@ -60,25 +66,36 @@ def hear(x: Tensor, old: Memory, own_level: float) -> tuple[Heard, Memory]:
     gain = torch.where(usable, torch.where(usable, scale, 1).rsqrt(), 0)
 
     shares = blend(old.shares, powers * gain * gain, usable / SHARE_MEMORY)
-    dead = _dead(shares, old.dead)
+    typical, least = shares.mean(2, keepdim=True), (FAILED * old.usual_shares).clamp_min(DEAD)
+    # A dead microphone stays out until it has a real signal again.
+    still_out = (shares < REVIVED * old.usual_shares.clamp_min(0.1)) & (shares < typical)
+    dead = torch.where(shares < least * typical, 1, torch.where(still_out, old.dead, 0))
     live = 1 - dead
-    # A microphone that drops out is not dead yet, but would spoil what is known about it.
-    intact = ~((live * (powers < DEAD * power)).sum(2, keepdim=True) > 0)
-    several = live.sum(2, keepdim=True) > 1
-    loudness = (power / (PAUSE * level + QUIETEST)).clamp_max(1)
-    pace = torch.where(usable & intact & several, loudness, 0)
+    # One that drops out is not dead yet, but would spoil what is known about it.
+    intact = ~((live * (powers < least * power)).sum(2, keepdim=True) > 0)
+    loudness = power / (level + QUIETEST)
+    pace = torch.where(usable & intact & _several(live), (loudness / PAUSE).clamp_max(1), 0)
 
-    relearned = (1 - old.dead).sum(2, keepdim=True) > 1  # without the microphones that were dead
-    back = relearned & ((old.dead * live).sum(2, keepdim=True) > 0)
-    frames = torch.where(back, old.frames.clamp_max(RESTART), old.frames)
-    frames = (frames + pace).clamp_max(MOST_FRAMES)
+    # Steady noise teaches nothing about talkers, so a much louder present takes its place.
+    variability = blend(old.variability, ((loudness - 1) ** 2).clamp_max(1), pace / LEVEL_MEMORY)
+    outweighed = torch.where(power > ONSET * old.level, old.level / (level + QUIETEST), 1)
+    frames = old.frames * blend(outweighed, 1, (variability / LIVELY).clamp_max(1) ** 2)
+    back = _several(1 - old.dead) & ((old.dead * live).sum(2, keepdim=True) > 0)
+    frames = (torch.where(back, frames.clamp_max(RESTART), frames) + pace).clamp_max(MOST_FRAMES)
+
     x = x * (live * usable)
     heard = Heard(x, gain, x * gain, live, pace, frames.clamp_min(1), silent, broken)
-    return heard, old._replace(level=level, frames=frames, shares=shares, dead=dead)
+    usual = blend(old.usual_shares, shares / (typical + TINY), live * heard.rate(LEVEL_MEMORY))
+    return heard, old._replace(
+        level=level,
+        variability=variability,
+        frames=frames,
+        shares=shares,
+        usual_shares=usual,
+        dead=dead,
+    )
 
 
-def _dead(shares: Tensor, before: Tensor) -> Tensor:
-    """A microphone that fell far under the others stays out until it has a real signal again."""
-    typical = shares.mean(2, keepdim=True)
-    still_out = (shares < REVIVED) & (shares < typical)
-    return torch.where(shares < DEAD * typical, 1, torch.where(still_out, before, 0))
+def _several(live: Tensor) -> Tensor:
+    """With one microphone there is nothing to learn."""
+    return live.sum(2, keepdim=True) > 1

@@ -31,11 +31,14 @@ def update(frame: Frame, W: Tensor, moments: Tensor, mu: Tensor, smoothing: Tens
     if not background:
         usual, boost = (torch.where(frame.cued, value, 1) for value in (usual, boost))
     g = frame.weights(abs2(y[:, :, :sources]), usual)
-    score = torch.cat([g * y[:, :, :sources], y[:, :, sources:]], 2)  # The background is Gaussian.
+    # The background is Gaussian. A cued talker is not forgotten while others speak.
+    g = torch.cat([g, *[g[:, :, :1] * 0 + 1] * background], 2)
+    size = mu * (heard.pace > 0) * frame.gate * (xi + EMPTY).rsqrt() * g
+    # Beyond this size, a step would take more out of an output than the frame holds.
+    others = boost * abs2(y)
+    size = size / (size * (others.sum(2, keepdim=True) - others)).clamp_min(1)
 
-    R = score @ (boost * y).mH
-    # A cued talker is not forgotten while others speak.
-    S = mu * (heard.pace > 0) * frame.gate * (xi + EMPTY).rsqrt() * (1 - identity(R)) * R
+    S = (1 - identity(W)) * ((size * y) @ (boost * y).mH)
     excess = norm2(S).sum(2, keepdim=True) / LONGEST_STEP**2
     W = W - excess.clamp_min(1).rsqrt() * (S @ W)
     W = W * (norm2(W) + TINY).rsqrt()

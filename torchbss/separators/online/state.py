@@ -32,9 +32,11 @@ class Memory(NamedTuple):
     moments: Tensor  # the algorithm's running means, (batch, freq, ...)
     spectrum: Tensor  # the normalised power of each bin, (batch, freq, 1, 1)
     level: Tensor  # the input's power, (batch, 1, 1, 1)
-    frames: Tensor  # how many were heard, (batch, 1, 1, 1)
+    variability: Tensor  # of that power, (batch, 1, 1, 1)
+    frames: Tensor  # how many the past counts for, (batch, 1, 1, 1)
     agreement: Tensor  # how well frames usually fit the cue, (batch, 1, 1, 1)
     shares: Tensor  # the normalised power of each microphone lately, (batch, 1, mic, 1)
+    usual_shares: Tensor  # the same in the long run, (batch, 1, mic, 1)
     dead: Tensor  # one for a microphone that is left out, (batch, 1, mic, 1)
 
 

@@ -24,6 +24,8 @@ AGREEMENT_MEMORY = 2000  # long, so that a rival does not pass for the talker du
 FRONT_FRAMES = 50  # for so long, a lone source without a cue is sought in front
 
 LEAST_GATE = 0.1
+# Each flag goes with an event that a frame can show. SILENT is set until its event is seen.
+SEEN = Status.NONFINITE, Status.SILENT, Status.DEAD_CHANNEL, Status.DEAD_REFERENCE
 
 
 class Frame(NamedTuple):
@@ -73,8 +75,8 @@ class Step:
     def __call__(
         self, state: Sequence[Tensor], x: Tensor, steering: Tensor, settings: Tensor
     ) -> tuple[Sequence[Tensor], Tensor]:
-        """The state is a `Memory` and two flags. The first setting is a power law's floor."""
-        old, damaged = Memory(*state[:-2]), state[-1]
+        """The state is a `Memory` and what was `SEEN`. The first setting is a power law's floor."""
+        old, seen = Memory(*state[:-1]), state[-1]
         floor, masking, *options = (settings[:, :, k, None, None] for k in range(settings.shape[2]))
         heard, new = hear(x, old, self.own_level)
         u, live = heard.u, heard.live
@@ -103,13 +105,9 @@ class Step:
 
         filters = torch.where((heard.pace > 0) & present, W, old.filters)
         new = new._replace(filters=filters, moments=moments, spectrum=spectrum, agreement=agreement)
-        condition = (
-            heard.silent * float(Status.SILENT)
-            + (new.dead.sum(2, keepdim=True) > 0) * float(Status.DEAD_CHANNEL)
-            + new.dead[:, :, self.reference, None] * float(Status.DEAD_REFERENCE)
-        )
-        damaged = torch.where(heard.broken, float(Status.NONFINITE), damaged)
-        return (*new, condition, damaged), y
+        any_dead = new.dead.sum(2, keepdim=True) > 0
+        events = heard.broken, ~heard.silent, any_dead, new.dead[:, :, self.reference, None] > 0
+        return (*new, torch.where(torch.cat(events, 2), 1, seen)), y
 
 
 def _masked(y: Tensor, gain: Tensor, amount: Tensor) -> Tensor:
