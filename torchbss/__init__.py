@@ -3,8 +3,10 @@
 from . import cues, losses, metrics, ops, optim, priors, rules
 from .frontend import FrontEnd
 from .separators import (
+    FIVE,
     NGIVA,
     OGIVE,
+    AuxIVA,
     Fit,
     History,
     OnlineAuxIVA,
@@ -16,11 +18,15 @@ from .separators import (
 )
 from .stft import STFT
 from .streaming import StreamingFrontEnd, StreamState
+from .wpe import WPE
 
 __all__ = [
+    "FIVE",
     "NGIVA",
     "OGIVE",
     "STFT",
+    "WPE",
+    "AuxIVA",
     "Fit",
     "FrontEnd",
     "History",

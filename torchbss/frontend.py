@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .checks import Lengths, check_lengths, check_range, check_wave
-from .cues import Direction
+from .checks import Lengths, check_flag, check_lengths, check_range, check_wave
+from .cues import Activity, Cue
 from .eager import eager
 from .ops import valid
-from .separators import OGIVE, Fit, Separator
+from .separators import FIVE, Fit, Separator
 from .separators.groups import in_groups
 from .stft import STFT, frame_length
-
-FRAME_SECONDS = 0.032
+from .wpe import WPE
 
 
 def centre(wave: Tensor, lengths: Tensor) -> Tensor:
@@ -35,10 +34,13 @@ class FrontEnd(nn.Module):
     The output has the input's length and dtype and is aligned with it.
 
     Args:
-        separator: `OGIVE()` by default.
+        separator: `FIVE()` by default.
         sample_rate: In Hz.
-        n_fft: The frame length. By default the power of two nearest to 32 ms.
+        n_fft: The frame length. By default the power of two nearest to what suits the
+            separator: 64 ms for FIVE, 128 ms for AuxIVA, and otherwise 32 ms.
         hop: By default a quarter of the frame.
+        postfilter: Whether to follow the filters by a gain per bin and frame. By default, for FIVE.
+        dereverb: `WPE()`, to take out late echoes before the separator.
     """
 
     def __init__(
@@ -48,20 +50,28 @@ class FrontEnd(nn.Module):
         *,
         n_fft: int | None = None,
         hop: int | None = None,
+        postfilter: bool | None = None,
+        dereverb: WPE | None = None,
     ) -> None:
         super().__init__()
         if separator is not None and not isinstance(separator, Separator):
-            raise TypeError(f"separator must be a module such as OGIVE(), got {separator!r}")
+            raise TypeError(f"separator must be a module such as FIVE(), got {separator!r}")
         check_range(sample_rate, "sample_rate")
-        self.separator = OGIVE() if separator is None else separator
-        self.sample_rate = sample_rate
-        self.stft = STFT.with_defaults(frame_length(FRAME_SECONDS, sample_rate), n_fft, hop)
+        self.separator = FIVE() if separator is None else separator
+        if dereverb is not None and not isinstance(dereverb, nn.Module):
+            raise TypeError(f"dereverb must be a module such as WPE(), got {dereverb!r}")
+        self.sample_rate, self.dereverb = sample_rate, dereverb
+        postfilter = self.separator.wants_postfilter if postfilter is None else postfilter
+        self.postfilter = check_flag(postfilter, "postfilter")
+        self.stft = STFT.with_defaults(
+            frame_length(self.separator.frame_seconds, sample_rate), n_fft, hop
+        )
 
     def forward(
         self,
         wave: Tensor,
         lengths: Lengths = None,
-        cue: Direction | Tensor | None = None,
+        cue: Cue | None = None,
         **keywords: Any,
     ) -> Tensor:
         """The output of `estimate`."""
@@ -72,7 +82,7 @@ class FrontEnd(nn.Module):
         self,
         wave: Tensor,
         lengths: Lengths = None,
-        cue: Direction | Tensor | None = None,
+        cue: Cue | None = None,
         **keywords: Any,
     ) -> Fit:
         """The separator's fit, with waveforms as its output.
@@ -81,10 +91,14 @@ class FrontEnd(nn.Module):
         """
         signal = check_wave(wave)
         samples = check_lengths(lengths, signal, "sample")
+        if isinstance(cue, Activity):
+            cue = cue.on_frames(self.stft, self.sample_rate, signal.shape[2])
+        options = {"sample_rate": self.sample_rate, "postfilter": self.postfilter, **keywords}
 
         def run(signal: Tensor, samples: Tensor) -> Fit:
             X, frames = self.stft(centre(signal, samples)), self.stft.frames(samples)
-            fit = self.separator.estimate(X, frames, cue, sample_rate=self.sample_rate, **keywords)
+            X = X if self.dereverb is None else self.dereverb(X, frames)
+            fit = self.separator.estimate(X, frames, cue, **options)
             output = self.stft.inverse(fit.output, wave.shape[-1], samples)
             return fit._replace(output=output.to(wave.dtype))
 
@@ -93,4 +107,5 @@ class FrontEnd(nn.Module):
         return in_groups(run, signal[0].nbytes * self.stft.n_fft // self.stft.hop, signal, samples)
 
     def extra_repr(self) -> str:
-        return f"sample_rate={self.sample_rate}, n_fft={self.stft.n_fft}, hop={self.stft.hop}"
+        frames = f"n_fft={self.stft.n_fft}, hop={self.stft.hop}"
+        return f"sample_rate={self.sample_rate}, {frames}, postfilter={self.postfilter}"

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from .checks import Lengths, check_broadcast, check_lengths, check_spectra
 from .linalg import dot
 from .ops import Frames, lay_out, valid
-from .priors import Laplace, check_prior, law_of, weights
+from .priors import Laplace, check_prior, law_of
+from .weighting import Weighting
 
 __all__ = ["iva_loss", "ogive_loss"]
 
@@ -23,7 +24,7 @@ def ogive_loss(
     W has one row, wᴴ, and its gradient is −2 Δᴴ for the Δ of OGIVE. Empty bins are left out.
     """
     W, frames, prior = _prepare(W, X, prior, lengths, square=False)
-    weight = weights(prior, frames, W.detach()).detach()
+    weight = Weighting(prior, frames).weights(W.detach()).detach()
     weighted, plain = (dot(frames.moment(W, g), W).real for g in (weight, torch.ones_like(weight)))
     empty = plain == 0
     return ((weighted + empty).log() - (plain + empty).log()).sum((1, 2, 3))
@@ -40,7 +41,7 @@ def iva_loss(
     W, frames, prior = _prepare(W, X, prior, lengths, square=True)
     volume = 2 * torch.linalg.slogdet(W).logabsdet.sum(1)
     if (law := law_of(prior, frames)) is None:
-        weight = weights(prior, frames, W.detach()).detach()
+        weight = Weighting(prior, frames).weights(W.detach()).detach()
         return dot(frames.moment(W, weight), W).real.sum((1, 2, 3)) - volume
     offset, slope, exponent = law
     base = offset + slope * frames.power(W, pooled=True)

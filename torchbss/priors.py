@@ -2,21 +2,20 @@
 
 Any `nn.Module` will do. It is called with power, (batch, freq, source, frame), whose mean is near
 one at the start, and returns a non-negative weight that broadcasts against it. If it sets
-`pooled = True` it gets the sum over bins, (batch, 1, source, frame), which is much cheaper.
+`pooled = True` it gets the sum over bins, (batch, 1, source, frame), which is much cheaper. If
+it returns a tuple, what follows the weight is its state, and comes back as further arguments.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from .checks import check_broadcast, check_range, hold_positive
+from .checks import check_broadcast, check_count, check_range, hold_positive
 from .ops import Frames, power_law
+from .smoothing import smooth
 
-__all__ = ["Gauss", "Laplace", "PowerLaw", "StudentT"]
+__all__ = ["Gauss", "Laplace", "LowRank", "PowerLaw", "Smoothed", "StudentT"]
 
 Number = float | Tensor
 
@@ -79,6 +78,64 @@ class StudentT(PowerLaw):
         return self.nu / (self.nu + 2 * bins), 2 / (self.nu + 2 * bins), 1.0
 
 
+class Smoothed(nn.Module):
+    """A Gaussian whose variance follows both the whole frame and the bins nearby.
+
+    Args:
+        bins: How many are near, an odd number.
+        blend: Their part in the variance, which is a geometric mean.
+        floor: As for `Gauss`.
+    """
+
+    def __init__(self, bins: int = 33, blend: float = 0.4, floor: float = 1e-2) -> None:
+        super().__init__()
+        if check_count(bins, "bins", least=1) % 2 == 0:
+            raise ValueError(f"bins must be odd, got {bins}")
+        self.bins, self.blend = bins, check_range(blend, "blend", "[0, 1]")
+        self.floor = check_range(floor, "floor")
+
+    def forward(self, power: Tensor) -> Tensor:
+        near = smooth(power / power.mean(3, keepdim=True), self.bins, 1)
+        near = near / near.mean(3, keepdim=True) + self.floor
+        return near**-self.blend * (power.mean(1, keepdim=True) + self.floor) ** (self.blend - 1)
+
+
+class LowRank(nn.Module):
+    """A Gaussian whose variance is a sum of a few spectra, each with its own gain over time.
+
+    This is the model of ILRMA. Each call refines the factors once, and they are its state.
+
+    Args:
+        rank: The number of spectra.
+        floor: As for `Gauss`, but relative to each bin's mean.
+    """
+
+    def __init__(self, rank: int = 2, floor: float = 1e-2) -> None:
+        super().__init__()
+        self.rank, self.floor = check_count(rank, "rank", least=1), check_range(floor, "floor")
+
+    def forward(
+        self, power: Tensor, spectra: Tensor | None = None, gains: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        P = (power / power.mean(3, keepdim=True) + self.floor).transpose(1, 2)
+        with torch.autocast(P.device.type, enabled=False):
+            if spectra is None or gains is None:
+                spectra, gains = self._start(P)
+            # Multiplicative updates that lower the Itakura-Saito divergence.
+            weight = 1 / (spectra @ gains)
+            gains = gains * (spectra.mT @ (P * weight**2) / (spectra.mT @ weight)).sqrt()
+            weight = 1 / (spectra @ gains)
+            spectra = spectra * ((P * weight**2) @ gains.mT / (weight @ gains.mT)).sqrt()
+            return 1 / (spectra @ gains).transpose(1, 2), spectra, gains
+
+    def _start(self, P: Tensor) -> tuple[Tensor, Tensor]:
+        """Broad overlapping bands with one gain: near `Gauss`, and with nothing drawn at random."""
+        place = torch.linspace(0, 1, P.shape[2], dtype=P.dtype, device=P.device)[:, None]
+        centres = (torch.arange(self.rank, dtype=P.dtype, device=P.device) + 0.5) / self.rank
+        spectra = (-self.rank * (place - centres).abs()).softmax(1)
+        return spectra, P.mean(2, keepdim=True).expand(-1, -1, self.rank, -1)
+
+
 def check_prior(prior: nn.Module) -> nn.Module:
     if not isinstance(prior, nn.Module):
         raise TypeError(f"prior must be an nn.Module such as priors.Laplace(), got {prior!r}")
@@ -106,39 +163,15 @@ def is_pooled(prior: nn.Module) -> bool:
     return getattr(prior, "pooled", False)
 
 
-def weigh(prior: nn.Module, power: Tensor) -> Tensor:
-    """Call a prior, and check that its weight broadcasts to (batch, freq or 1, source, frame)."""
-    power = power.sum(1, keepdim=True) if is_pooled(prior) else power
+def weigh(prior: nn.Module, power: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+    """Call a prior: its weight, (batch, freq or 1, source, frame), then its state if it has one."""
+    power = power.sum(1, keepdim=True) if is_pooled(prior) and power.shape[1] > 1 else power
     layers = (parameter.dtype for parameter in prior.parameters() if parameter.ndim > 1)
-    weight = prior((power + LEAST_POWER).to(next(layers, power.dtype)))
+    result = prior((power + LEAST_POWER).to(next(layers, power.dtype)), *state)
+    weight, *after = result if isinstance(result, tuple) else (result,)
     if not isinstance(weight, Tensor) or weight.is_complex():
         raise TypeError("a prior must return a real tensor, (batch, freq or 1, source, frame)")
     batch, bins, sources, size = power.shape
     bins = bins if weight.ndim >= 3 and weight.shape[-3] > 1 else 1
     axes = {"batch": batch, "freq": bins, "source": sources, "frame": size}
-    return check_broadcast(weight.to(power.dtype), "the prior's weight", **axes)
-
-
-def weights(prior: nn.Module, frames: Frames, W: Tensor) -> Tensor:
-    """The prior's weights for the outputs of W, (batch, freq or 1, source, frame).
-
-    The prior never sees padding: items of different lengths go to it separately.
-    """
-    power = frames.power(W, pooled=is_pooled(prior))
-    size = power.shape[-1]
-    if set(frames.counts) == {size}:
-        return weigh(prior, power)
-    found = {
-        index: pad(weigh(prior, item[..., :count]), (0, size - count))
-        for index, (item, count) in enumerate(zip(power.split(1), frames.counts, strict=True))
-        if count
-    }
-    nothing = torch.zeros_like(next(iter(found.values()), power[:1]))
-    return torch.cat([found.get(index, nothing) for index in range(len(power))])
-
-
-def weighted_moment(prior: nn.Module, frames: Frames) -> Callable[[Tensor], Tensor]:
-    """The function from filters W to mean(g y xᴴ), with y = W x and g the prior's weight."""
-    if (law := law_of(prior, frames)) is not None:
-        return partial(frames.law_moment, law=law)
-    return lambda W: frames.moment(W, weights(prior, frames, W))
+    return check_broadcast(weight.to(power.dtype), "the prior's weight", **axes), *after

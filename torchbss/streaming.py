@@ -111,7 +111,7 @@ class StreamingFrontEnd(nn.Module):
         entries = len(signal) * signal.shape[1] * self.stft.n_fft
         frames = max(PIECE.get(signal.device.type, PIECE_ELSEWHERE) // entries, 16)
         status = Status.NONFINITE.where((clean != signal).flatten(1).any(1))
-        outputs = []
+        outputs: list[Tensor] = []
         for piece in clean.split(frames * self.stft.hop, 2):
             y, state = self._advance(piece, state, None if outputs else cue)
             # A flag is set if any piece has it, but SILENT only if all do.

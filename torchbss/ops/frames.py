@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..linalg import abs2, precise
+from ..linalg import abs2, fold, precise
 
 
 def power_law(power: Tensor, law: Tensor) -> Tensor:
@@ -68,6 +68,19 @@ class Frames:
             return x @ x.mH
 
         return _recomputed(gram, self.data) * self.share
+
+    def covariances(self, weight: Tensor) -> Tensor:
+        """mean(weight x xᴴ) for each source, folded: (batch, freq, source, mic, mic)."""
+
+        def gram(g: Tensor, x: Tensor) -> Tensor:
+            return fold((g * x) @ x.mH)
+
+        totals = [_recomputed(gram, g, self.data) for g in weight.split(1, 2)]
+        return torch.stack(totals, 2) * self.share.real[..., None]
+
+    def energy(self) -> Tensor:
+        """|x|² summed over microphones, (batch, freq, 1, frame)."""
+        return _recomputed(lambda x: abs2(x).sum(2, keepdim=True), self.spectra())
 
     def project(self, W: Tensor, last_use: bool = False) -> "Frames":
         """The outputs y. After its `last_use`, this object's memory may hold them."""

@@ -1,8 +1,12 @@
 """What a set of kernels must provide."""
 
+from collections.abc import Callable
 from typing import Protocol
 
+import torch
 from torch import Tensor
+
+from ..linalg import fold
 
 
 class Passes(Protocol):
@@ -18,6 +22,15 @@ class Passes(Protocol):
 
     def unpack(self, Z: Tensor) -> Tensor:
         """The inverse of `pack`, and its adjoint."""
+
+    def channels(self, Z: Tensor) -> int:
+        """How many Z has."""
+
+    def covariances(self, weight: Tensor, Z: Tensor) -> Tensor:
+        """Σ weight x xᴴ for each row of weights, folded: (batch, freq, row, mic, mic)."""
+
+    def energy(self, Z: Tensor) -> Tensor:
+        """|x|² summed over microphones, as one row."""
 
     def correlate(self, Y: Tensor, Z: Tensor) -> Tensor:
         """Σ y xᴴ, in complex128."""
@@ -51,3 +64,13 @@ class Passes(Protocol):
         Z is white. The rule is AdaGrad with sums q, or without them plain gradient. `basis` is
         lower triangular, and the identity if None.
         """
+
+
+def covariances_by_moment(moment: Callable, weight: Tensor, bins: int, mics: int) -> Tensor:
+    """Weighted covariances, folded, as the moment(W, weight) of filters that pick one channel each."""
+    eye = torch.eye(mics, dtype=torch.complex64, device=weight.device).expand(
+        len(weight), bins, -1, -1
+    )
+    return torch.stack(
+        [fold(moment(eye, g.expand(-1, -1, mics, -1))) for g in weight.split(1, 2)], 2
+    )

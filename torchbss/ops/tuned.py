@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .frames import Frames, power_law, tracked
-from .passes import Passes
+from .passes import Passes, covariances_by_moment
 
 Gradients = Sequence[Tensor | None]
 
@@ -146,6 +146,16 @@ class TunedFrames(Frames):
 
     def covariance(self) -> Tensor:
         return Covariance.apply(self.passes, self.data) * self.share
+
+    def covariances(self, weight: Tensor) -> Tensor:
+        if not tracked(weight, self.data):
+            return self.passes.covariances(weight, self.data) * self.share.real[..., None]
+        return covariances_by_moment(
+            self.moment, weight, self.bins, self.passes.channels(self.data)
+        )
+
+    def energy(self) -> Tensor:
+        return super().energy() if tracked(self.data) else self.passes.energy(self.data)
 
     def project(self, W: Tensor, last_use: bool = False) -> Frames:
         if tracked(W, self.data):

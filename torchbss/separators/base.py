@@ -2,7 +2,7 @@
 
 from functools import partial
 from inspect import signature
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from ..checks import (
     check_broadcast,
     check_choice,
     check_count,
+    check_flag,
     check_lengths,
     check_range,
     check_reference,
@@ -19,7 +20,7 @@ from ..checks import (
     hold_positive,
     plain_settings,
 )
-from ..cues import Direction, steering_of
+from ..cues import Activity, Cue, Mask, presence_of, steering_of
 from ..eager import eager
 from ..ops import tracked, valid
 from ..priors import check_prior
@@ -27,8 +28,10 @@ from ..rules import Rate
 from .fit import Fit, History, Status
 from .groups import in_groups
 from .loop import Iteration, iterate
-from .mixture import Mixture, analyse
+from .mixture import Aim, Mixture, analyse
+from .postfilter import postfilter
 from .scaling import minimal_distortion, or_reference
+from .whitening import whiten
 
 
 class Separator(nn.Module):
@@ -38,11 +41,18 @@ class Separator(nn.Module):
         n_iter: The number of iterations, or with `tol` their limit.
         tol: Stop an item when its gradient's norm is below this in every bin.
         prior: A module from power to weight; see `torchbss.priors`.
-        step_size: A number, or a tensor or parameter with one value or one per iteration.
-        reference: The microphone whose image of each source is returned.
+        step_size: A number, or a tensor or parameter with one value or one per iteration. None for
+            an algorithm that has no such thing.
+        reference: The microphone whose image of each source is returned. By default the first
+            that is neither dead nor broken.
         start_filter: How the starting mixing vector becomes a filter: "delay_and_sum" or "mpdr".
         balance: How far the spectrum is flattened for the prior: 0 not at all, 1 fully.
+        screen: Whether to look for channels that crackle, click or drop out, and leave them out.
     """
+
+    # What `FrontEnd` does unless told otherwise.
+    frame_seconds: ClassVar[float] = 0.032
+    wants_postfilter: ClassVar[bool] = False
 
     step_size: Rate
 
@@ -51,24 +61,31 @@ class Separator(nn.Module):
         n_iter: int,
         tol: float | None,
         prior: nn.Module,
-        step_size: Rate,
-        reference: int,
+        step_size: Rate | None,
+        reference: int | None,
         start_filter: str,
         balance: float,
+        screen: bool = True,
     ) -> None:
         super().__init__()
         self.n_iter = check_count(n_iter, "n_iter")
         self.tol = None if tol is None else check_range(tol, "tol", "[0, inf)")
         self.prior = check_prior(prior)
-        hold_positive(self, "step_size", step_size)
-        self.reference = check_count(reference, "reference")
+        if step_size is not None:
+            hold_positive(self, "step_size", step_size)
+        self.reference = None if reference is None else check_count(reference, "reference")
         self.start_filter = check_choice(start_filter, "start_filter", ("delay_and_sum", "mpdr"))
         self.balance = check_range(balance, "balance", "[0, 1]")
+        self.screen = check_flag(screen, "screen")
         self._rates()
 
     def iteration(self, mixture: Mixture, *settings: Tensor) -> Iteration:
         """Set the algorithm up for some items of the batch, given their share of `settings`."""
         raise NotImplementedError
+
+    def sources(self, mics: int) -> int:
+        """The number of outputs."""
+        return mics
 
     def settings(self, X: Tensor, sample_rate: float | None) -> tuple[Tensor, ...]:
         """Further inputs of `iteration`, batch axis first. Keywords of `estimate` arrive here."""
@@ -78,7 +95,7 @@ class Separator(nn.Module):
         self,
         X: Tensor,
         lengths: Lengths = None,
-        cue: Direction | Tensor | None = None,
+        cue: Cue | None = None,
         **keywords: Any,
     ) -> Tensor:
         """The output of `estimate`: spectra (batch, freq, source, frame)."""
@@ -89,11 +106,12 @@ class Separator(nn.Module):
         self,
         X: Tensor,
         lengths: Lengths = None,
-        cue: Direction | Tensor | None = None,
+        cue: Cue | None = None,
         start: Tensor | None = None,
         history: bool = False,
         *,
         sample_rate: float | None = None,
+        postfilter: bool = False,
         **keywords: Any,
     ) -> Fit:
         """Fit filters to each item and apply them.
@@ -101,36 +119,51 @@ class Separator(nn.Module):
         Args:
             X: Complex spectra, (batch, freq, mic, frame).
             lengths: Valid frames per item. The rest is ignored, and zero in the output.
-            cue: The target's direction, in place of `start`.
+            cue: Whom to put first; see `torchbss.cues`. A direction takes the place of `start`.
             start: A guess at the target's mixing vector, which broadcasts to (batch, freq, mic).
                 The default, ones, is a talker equally far from all microphones.
             history: Whether to return the filters and residual of every iteration.
             sample_rate: In Hz, for a `cue` or a frequency band. X must then be one-sided.
+            postfilter: Whether to follow the filters by a gain per bin and frame.
         """
         if unknown := keywords.keys() - signature(self.settings).parameters.keys():
             raise TypeError(f"{type(self).__name__} takes no argument {', '.join(sorted(unknown))}")
         X = check_spectra(X)
-        check_reference(self.reference, X.shape[2])
-        inputs = (
-            X,
-            check_lengths(lengths, X, "frame"),
-            _steering(X, cue, start, sample_rate),
-            *self.settings(X, sample_rate, **keywords),
-        )
-        return in_groups(partial(self._fit, history), X[0].nbytes, *inputs)
+        check_reference(self.reference or 0, X.shape[2])
+        aim = _aim(X, cue, start, sample_rate)
+        inputs = X, check_lengths(lengths, X, "frame"), aim.steering, aim.presence
+        fit = partial(self._fit, history, postfilter, aim.cued)
+        return in_groups(fit, X[0].nbytes, *inputs, *self.settings(X, sample_rate, **keywords))
 
     def extra_repr(self) -> str:
         return plain_settings(self)
 
     def _rates(self) -> list[Rate]:
-        if not isinstance(self.step_size, Tensor):
-            return [self.step_size] * self.n_iter
-        rates = check_broadcast(self.step_size, "step_size", n_iter=self.n_iter)
+        size = getattr(self, "step_size", 1.0)
+        if not isinstance(size, Tensor):
+            return [size] * self.n_iter
+        rates = check_broadcast(size, "step_size", n_iter=self.n_iter)
         return [*rates] if tracked(rates) else rates.tolist()
 
-    def _fit(self, keep: bool, X: Tensor, lengths: Tensor, start: Tensor, *settings: Tensor) -> Fit:
-        mpdr = self.start_filter == "mpdr"
-        mixture = analyse(X, lengths, start, self.reference, mpdr, self.balance)
+    def _fit(
+        self,
+        keep: bool,
+        with_gains: bool,
+        cued: bool,
+        X: Tensor,
+        lengths: Tensor,
+        steering: Tensor,
+        presence: Tensor | None,
+        *settings: Tensor,
+    ) -> Fit:
+        # Two channels that have nothing in common may be two talkers, one to a channel.
+        voters = 2 if self.sources(X.shape[2]) == 1 else 3
+        found, mpdr = (
+            whiten(X, lengths, voters if self.screen else None),
+            self.start_filter == "mpdr",
+        )
+        mixture = analyse(found, Aim(steering, cued, presence), self.reference, mpdr, self.balance)
+        del found  # Its frames may be the only other copy of the data.
         iteration = self.iteration(mixture, *settings)
         outcome = iterate(iteration, self._rates(), self.tol, keep)
 
@@ -141,7 +174,10 @@ class Separator(nn.Module):
             status = status | Status.NOT_CONVERGED.where(~outcome.stopped)
         failed = (Status.TOO_SHORT | Status.DIVERGED).is_set(status)
         on_frames, demix, mixing = minimal_distortion(or_reference(rows, failed, mixture), mixture)
-        output = mixture.frames.project(on_frames, last_use=True).spectra()
+        output = mixture.frames.project(on_frames, last_use=not with_gains).spectra()
+        if with_gains and X.shape[2] > 1:
+            untouched = (failed | Status.ONE_CHANNEL.is_set(status))[:, None, None, None]
+            output = torch.where(untouched, output, postfilter(on_frames, output, mixture))
 
         history = None
         if keep:
@@ -153,21 +189,21 @@ class Separator(nn.Module):
             spoken = valid(lengths, X.shape[3])[:, None, None]
             output = output.masked_fill(broken & spoken, torch.nan)
             demix, mixing = (part.masked_fill(broken, torch.nan) for part in (demix, mixing))
-        return Fit(output, demix, mixing, status, mixture.reference, outcome.iterations, history)
+        reference, dropped = mixture.reference, mixture.dropped
+        return Fit(output, demix, mixing, status, reference, outcome.iterations, history, dropped)
 
 
-def _steering(
-    X: Tensor, cue: Direction | Tensor | None, start: Tensor | None, sample_rate: float | None
-) -> Tensor:
-    if cue is not None:
+def _aim(X: Tensor, cue: Cue | None, start: Tensor | None, sample_rate: float | None) -> Aim:
+    if cue is not None and not isinstance(cue, Activity | Mask):
         if start is not None:
             raise ValueError("give either a cue or a start, not both")
-        return steering_of(cue, X, sample_rate)
+        return Aim(steering_of(cue, X, sample_rate), True, None)
     vector = X.new_ones(()) if start is None else torch.as_tensor(start, device=X.device)
     if start is not None and not vector.isfinite().all():
         raise ValueError("start holds NaN or infinity")
     batch, bins, mics, _ = X.shape
-    return check_broadcast(vector, "start", batch=batch, freq=bins, mic=mics)
+    vector = check_broadcast(vector, "start", batch=batch, freq=bins, mic=mics)
+    return Aim(vector, False, None if cue is None else presence_of(cue, X))
 
 
 def _stack(residuals: list[Tensor], like: Tensor) -> Tensor:

@@ -15,9 +15,11 @@ class Status(IntFlag):
     TOO_SHORT = 4  # under two frames a microphone; the reference microphone is returned
     DIVERGED = 8  # the iteration left the finite numbers; the reference microphone is returned
     DEAD_CHANNEL = 16  # a channel 50 dB under the others was left out
-    DEAD_REFERENCE = 32  # that was the reference, so the first live channel took its place
+    DEAD_REFERENCE = 32  # the reference was left out, so the first good channel took its place
     DEPENDENT_CHANNEL = 64  # a channel only repeats others and was left out
     NOT_CONVERGED = 128  # `tol` was given and not reached
+    BROKEN_CHANNEL = 256  # a channel that crackles, clicks or drops out was left out
+    ONE_CHANNEL = 512  # only one usable channel was left, and it is returned
 
     def where(self, condition: Tensor) -> Tensor:
         """A status that has this flag for the items where `condition` holds."""
@@ -37,9 +39,10 @@ class History(NamedTuple):
 
 class Fit(NamedTuple):
     output: Tensor  # spectra (batch, freq, source, frame), or waveforms (batch, source, sample)
-    demix: Tensor  # (batch, freq, source, mic); the output spectra are demix @ X
+    demix: Tensor  # (batch, freq, source, mic); without a post-filter the output is demix @ X
     mixing: Tensor  # (batch, freq, mic, source); one at the reference microphone
     status: Tensor  # (batch,) flags of `Status`
     reference: Tensor  # (batch,) the microphone that the output is scaled to
     iterations: Tensor  # (batch,)
     history: History | None
+    dropped: Tensor  # (batch, mic) the dead and broken channels

@@ -11,13 +11,18 @@ from .fit import Fit
 CACHE_BYTES_PER_THREAD = 8 << 20
 
 
-def in_groups(fit: Callable[..., Fit], item_bytes: int, *batch: Tensor) -> Fit:
-    """fit(*batch), on as many items at a time as the cache holds."""
+def in_groups(
+    fit: Callable[..., Fit], item_bytes: int, first: Tensor, *others: Tensor | None
+) -> Fit:
+    """fit(first, *others), on as many items at a time as the cache holds."""
     size = max(CACHE_BYTES_PER_THREAD * torch.get_num_threads() // item_bytes, 1)
-    if not batch[0].is_cpu or size >= len(batch[0]):
-        return fit(*batch)
-    groups = zip(*(tensor.split(size) for tensor in batch), strict=True)
-    return _join([fit(*group) for group in groups])
+    if not first.is_cpu or size >= len(first):
+        return fit(first, *others)
+    groups = (slice(start, start + size) for start in range(0, len(first), size))
+    pairs = zip(first.split(size), groups, strict=True)
+    return _join(
+        [fit(part, *(t if t is None else t[group] for t in others)) for part, group in pairs]
+    )
 
 
 def _join(parts: list[Any]) -> Any:

@@ -5,16 +5,20 @@ identity, single precision is enough however alike the microphones are, and what
 from the recording (a dead or repeated channel, an empty band) is exactly zero.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ..linalg import cholesky, diagonal, inverse_root, norm2, unit
-from ..ops import Frames, lay_out
+from ..linalg import abs2, identity_like, inverse_root, norm2, orthonormalise, unit
+from ..ops import Frames
+from ..ops.scan import each_bin
 from .fit import Status
-from .screening import Screening, offset_filter
+from .guidance import absence_from, presence_along
+from .projection import quietest
+from .whitening import Whitened
 
 CANCELLED = 1e-6  # a start whose output has this share of the reference's power has failed
 NARROW = 0.02  # the share of bins that a tone may fill
@@ -31,56 +35,78 @@ class Mixture:
     steering: Tensor  # the starting mixing vector as a row, aᴴ; (batch, freq, 1, mic)
     start: Tensor  # the starting filter on the microphones, with wᴴa = 1
     image: Tensor  # the filter on D x that gives the reference microphone
+    absence: Tensor | None  # a cue's weights for the first source; see `Weighting`
     reference: Tensor  # (batch,)
+    dropped: Tensor  # (batch, mic)
     status: Tensor  # (batch,)
+
+    def flattened(self, covariances: Tensor) -> Tensor:
+        """Weighted covariances of u, as those of D x."""
+        return covariances * inverse_root(self.level[..., None].to(covariances.dtype) ** 2) ** 2
+
+
+class Aim(NamedTuple):
+    """What is known about the target."""
+
+    steering: Tensor  # mixing vectors to start from, (batch, freq, mic)
+    cued: bool  # whether to hold to them as well
+    presence: Tensor | None  # (batch, freq or 1, 1, frame)
 
 
 def analyse(
-    X: Tensor, lengths: Tensor, steering: Tensor, reference: int, mpdr: bool, balance: float
+    found: Whitened, aim: Aim, reference: int | None, mpdr: bool, balance: float
 ) -> Mixture:
-    """Screen, whiten and level spectra X, and find the start for mixing vectors `steering`."""
-    frames, L, D, dead, status = _whiten(X, lengths)
-    mics = X.shape[2]
-    chosen = torch.where(dead[:, reference], dead.byte().argmin(1), reference)
-    status = status | Status.DEAD_REFERENCE.where(dead[:, reference])
+    """Choose the reference and the start, and whiten and level the data."""
+    frames, C, L, D, dead, dropped, status = found
+    mics, live = dropped.shape[1], ~dropped
+    # A reference that the user chose may be broken, since it only sets the scale.
+    wanted, unfit = (0, dropped) if reference is None else (reference, dead)
+    chosen = torch.where(unfit[:, wanted], dropped.byte().argmin(1), wanted)
+    status = status | Status.DEAD_REFERENCE.where(unfit[:, wanted])
     selector = one_hot(chosen, mics)[:, None, None].to(L.dtype)
     image = selector @ L
 
     # Only the direction counts: every start gets the norm of a vector of ones.
-    steering = mics**0.5 * unit((steering.conj() * ~dead[:, None])[:, :, None].to(L.dtype))
+    steering = mics**0.5 * unit((aim.steering.conj() * live[:, None])[:, :, None].to(L.dtype))
+    presence = presence_along(steering, frames, C, live) if aim.cued else aim.presence
+    absence = None if presence is None else absence_from(presence, frames.lengths)
     start = _distortionless(steering @ D.mH) @ D if mpdr else _distortionless(steering)
     cancelled = norm2(start @ L) <= CANCELLED * norm2(image)
     steering, start = (torch.where(cancelled, selector, row) for row in (steering, start))
     level = _level(norm2(start @ L), balance)
 
-    whitened = frames.project((level * D).to(X.dtype), last_use=True)
-    return Mixture(whitened, L, D, level, steering, start, image, chosen, status)
+    white = frames.project((level * D).to(frames.dtype), last_use=True)
+    mixture = Mixture(white, L, D, level, steering, start, image, absence, chosen, dropped, status)
+    return mixture if aim.presence is None else _started_from_absence(mixture)
 
 
-def _whiten(X: Tensor, lengths: Tensor) -> tuple[Frames, Tensor, Tensor, Tensor, Tensor]:
-    """X laid out, L and D for what is usable in it, its dead channels, and its status."""
-    frames = lay_out(X, lengths)
-    C = frames.covariance()
-    finite = diagonal(C).sum((1, 2)).isfinite()
-    if not finite.all():  # As items of no length they reach no one else's result or gradient.
-        frames = lay_out(X, lengths * finite)
-        C = frames.covariance()
-    P = offset_filter(X, frames.lengths, C)
-    C = C if P is None else P @ C @ P
-    found = Screening(C, X.dtype)
-    L, D = cholesky(C, found.floor)
+def starting_rows(mixture: Mixture) -> Tensor:
+    """The starting filter above the blocking matrix [g, −γI], decorrelated in that order.
 
-    mics = X.shape[2]
-    short = (lengths < 2 * mics) & ~found.silent & (mics > 1)
-    dependent = found.mostly(diagonal(D) == 0) & ~found.dead
-    status = (
-        Status.NONFINITE.where(~finite)
-        | Status.SILENT.where(found.silent & finite)
-        | Status.TOO_SHORT.where(short)
-        | Status.DEAD_CHANNEL.where(found.dead.any(1))
-        | Status.DEPENDENT_CHANNEL.where(dependent.any(1) & ~short)
-    )
-    return frames, L, D if P is None else D @ P, found.dead, status
+    γ is the mixing vector's first entry that is not small, so a dead first microphone does no harm.
+    """
+    a, eye = mixture.steering.mH, identity_like(mixture.colour)
+    size = abs2(a.detach())
+    pivot = (4 * size >= size.amax(2, keepdim=True)).byte().argmax(2, keepdim=True)
+    others = torch.arange(len(eye) - 1, device=a.device)[:, None]
+    others = others + (others >= pivot)
+    blocking = a.gather(2, others) * eye[pivot[..., 0]] - a.gather(2, pivot) * eye[others[..., 0]]
+    rows = torch.cat([mixture.start, blocking], 2)
+    # A row is dropped when no more than rounding is left of the channels that it combines.
+    terms = abs2(rows.detach()) @ abs2(mixture.colour.detach()).sum(3, keepdim=True)
+    return orthonormalise(rows @ mixture.colour, 1e3 * torch.finfo(a.dtype).eps * terms)
+
+
+def _started_from_absence(mixture: Mixture) -> Mixture:
+    """Start from the filter that is quietest where the talker is absent."""
+    assert mixture.absence is not None
+    frames, L = mixture.frames, mixture.colour
+    V = mixture.flattened(frames.covariances(mixture.absence))
+    v = each_bin(quietest, unit(mixture.start @ L).to(frames.dtype), V).to(L.dtype)
+    steering = v @ L.mH
+    scale = L.shape[3] ** 0.5 * inverse_root(norm2(steering))
+    start = v @ mixture.whiten * (norm2(steering) * scale / L.shape[3])
+    return replace(mixture, steering=steering * scale, start=start)
 
 
 def _distortionless(row: Tensor) -> Tensor:

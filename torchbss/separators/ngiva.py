@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from .. import rules
 from ..checks import check_choice
-from ..linalg import abs2, dot, identity_like, inverse_root, orthonormalise
-from ..priors import Gauss, Laplace, weighted_moment
+from ..linalg import abs2, dot, identity_like, inverse_root
+from ..priors import Gauss, Laplace
 from ..rules import Memory, Rate, Rule
+from ..weighting import Weighting
 from .base import Separator
 from .loop import Iteration, repeated
-from .mixture import Mixture
+from .mixture import Mixture, starting_rows
 
 # Each rule with its default step size and prior. The rules that set the sources' scale take away
 # the floor of a heavy-tailed prior, and with it their own stability.
@@ -26,23 +26,6 @@ RULES: dict[str, tuple[Callable[[float], Rule], float, Callable[[], nn.Module]]]
 HEADROOM = 100.0
 # A nonholonomic step grows with its bin's level, and above this power it would overshoot.
 LOUD = 6.0
-
-
-def starting_rows(mixture: Mixture) -> Tensor:
-    """The starting filter above the blocking matrix [g, −γI], decorrelated in that order.
-
-    γ is the mixing vector's first entry that is not small, so a dead first microphone does no harm.
-    """
-    a, eye = mixture.steering.mH, identity_like(mixture.colour)
-    size = abs2(a.detach())
-    pivot = (4 * size >= size.amax(2, keepdim=True)).byte().argmax(2, keepdim=True)
-    others = torch.arange(len(eye) - 1, device=a.device)[:, None]
-    others = others + (others >= pivot)
-    blocking = a.gather(2, others) * eye[pivot[..., 0]] - a.gather(2, pivot) * eye[others[..., 0]]
-    rows = torch.cat([mixture.start, blocking], 2)
-    # A row is dropped when no more than rounding is left of the channels that it combines.
-    terms = abs2(rows.detach()) @ abs2(mixture.colour.detach()).sum(3, keepdim=True)
-    return orthonormalise(rows @ mixture.colour, 1e3 * torch.finfo(a.dtype).eps * terms)
 
 
 class NGIVA(Separator):
@@ -68,9 +51,10 @@ class NGIVA(Separator):
         momentum: float = 0.9,
         prior: nn.Module | None = None,
         step_size: Rate | None = None,
-        reference: int = 0,
+        reference: int | None = None,
         start_filter: str = "delay_and_sum",
         balance: float = 0.5,
+        screen: bool = True,
     ) -> None:
         make_prior: Callable[[], nn.Module] = Laplace
         if isinstance(rule, str):
@@ -78,11 +62,11 @@ class NGIVA(Separator):
             rule, step_size = make_rule(momentum), size if step_size is None else step_size
         rule, step_size = rules.check_rule(rule, step_size, natural=True)
         prior = make_prior() if prior is None else prior
-        super().__init__(n_iter, tol, prior, step_size, reference, start_filter, balance)
+        super().__init__(n_iter, tol, prior, step_size, reference, start_filter, balance, screen)
         self.rule = rule
 
     def iteration(self, mixture: Mixture, *settings: Tensor) -> Iteration:
-        moment = weighted_moment(self.prior, mixture.frames)
+        moment = Weighting(self.prior, mixture.frames, mixture.absence).moment
         W = starting_rows(mixture).to(mixture.frames.dtype)
         # Laplace wants its sources at a level that depends on the number of bins: start there.
         W = W * inverse_root(dot(moment(W), W).real.mean(1, keepdim=True)) ** 2

@@ -9,9 +9,10 @@ from .. import rules
 from ..checks import check_broadcast, check_choice
 from ..linalg import dot, identity_like, inverse_root, norm2, unit
 from ..ops import Frames, TunedFrames, tracked
-from ..priors import Gauss, law_of, weighted_moment
+from ..priors import Gauss
 from ..rules import Memory, Rate, Rule
 from ..stft import frequencies
+from ..weighting import Weighting
 from .base import Separator
 from .loop import Iteration, Steps, repeated
 from .mixture import Mixture
@@ -72,9 +73,10 @@ class OGIVE(Separator):
         rule: str | Rule = "adagrad",
         prior: nn.Module | None = None,
         step_size: Rate | None = None,
-        reference: int = 0,
+        reference: int | None = None,
         start_filter: str | None = None,
         balance: float = 0.5,
+        screen: bool = True,
     ) -> None:
         sizes = STEP_SIZES[check_choice(preconditioner, "preconditioner", STEP_SIZES)]
         if isinstance(rule, str):
@@ -84,9 +86,12 @@ class OGIVE(Separator):
         prior = Gauss() if prior is None else prior
         if start_filter is None:
             start_filter = "delay_and_sum" if preconditioner == "whiten" else "mpdr"
-        super().__init__(n_iter, tol, prior, step_size, reference, start_filter, balance)
+        super().__init__(n_iter, tol, prior, step_size, reference, start_filter, balance, screen)
         self.preconditioner = preconditioner
         self.rule = rule
+
+    def sources(self, mics: int) -> int:
+        return 1
 
     def settings(
         self, X: Tensor, sample_rate: float | None, sir: Tensor | None = None
@@ -113,26 +118,27 @@ class OGIVE(Separator):
         if self.preconditioner != "whiten":
             basis = torch.where(whitened, identity_like(v), mixture.colour * scale).to(frames.dtype)
         guard = ((scale == 0) + 1e-20).to(frames.dtype)  # Empty bins get a gradient of 0 / 1.
-        moment = weighted_moment(self.prior, frames)
+        weighting = Weighting(self.prior, frames, mixture.absence)
 
         def rows(W: Tensor) -> Tensor:
             return W if basis is None else W @ basis
 
         def step(W: Tensor, memory: Memory, rate: Rate) -> tuple[Tensor, Memory, Tensor]:
             v = rows(W)
-            direction = delta = gradient(v, moment(v), guard)
+            direction = delta = gradient(v, weighting.moment(v), guard)
             if basis is not None:
                 direction = delta = delta @ basis.mH
                 if self.preconditioner == "natural":
                     direction = natural(delta, unit(v @ basis.mH))
             return *self.rule.update(W, direction, memory, rate), delta
 
-        steps = self._fused_steps(frames, basis) or repeated(step)
+        steps = self._fused_steps(frames, weighting.law, basis) or repeated(step)
         return Iteration(W, self.rule.init(W), steps, rows)
 
-    def _fused_steps(self, frames: Frames, basis: Tensor | None) -> Steps | None:
+    def _fused_steps(
+        self, frames: Frames, law: Tensor | None, basis: Tensor | None
+    ) -> Steps | None:
         """The same steps inside the kernels, where they can do them and no gradient is wanted."""
-        law = law_of(self.prior, frames)
         if (
             not isinstance(frames, TunedFrames)
             or law is None

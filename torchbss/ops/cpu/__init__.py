@@ -49,6 +49,22 @@ class Passes:
         )
         return X
 
+    def channels(self, Z: Tensor) -> int:
+        return Z.shape[3]
+
+    def covariances(self, weight: Tensor, Z: Tensor) -> Tensor:
+        mics = Z.shape[3]
+        out = self._new(torch.float32, weight.shape[2], mics, mics, self.blocks * LANES)
+        kernels.covariances(
+            threads.count(), self.lengths, self._tiled(weight), _array(Z), out.numpy()
+        )
+        return out[..., : self.bins].movedim(-1, 1)
+
+    def energy(self, Z: Tensor) -> Tensor:
+        R = self._new(torch.float32, self.runs, self.blocks, 1, FRAMES, LANES)
+        kernels.energy(threads.count(), self.whole, _array(Z), R.numpy())
+        return self._untiled(R)
+
     def correlate(self, Y: Tensor, Z: Tensor) -> Tensor:
         out = self._new(torch.complex128, self.bins, Y.shape[3], Z.shape[3])
         kernels.correlate(threads.count(), self.valid, _array(Y), _array(Z), Y is Z, out.numpy())
@@ -67,9 +83,7 @@ class Passes:
         kernels.power(
             threads.count(), self.valid, w, w if Q is W else _array(Q), _array(Z), R.numpy()
         )
-        R = R.sum(-1, keepdim=True) if pooled else R
-        R = R.permute(0, 1, 4, 3, 2, 5).reshape(self.batch, self.runs * FRAMES, rows, -1)
-        return R[:, : self.frames, :, : self.bins].permute(0, 3, 2, 1)
+        return self._untiled(R.sum(-1, keepdim=True) if pooled else R)
 
     def moment(self, W: Tensor, weight: Tensor, Z: Tensor) -> Tensor:
         out = self._new(torch.complex64, *W.shape[1:])
@@ -109,6 +123,10 @@ class Passes:
 
     def _packed(self, channels: int) -> Tensor:
         return self._new(torch.float32, self.runs, self.blocks, channels, 2, FRAMES, LANES)
+
+    def _untiled(self, R: Tensor) -> Tensor:
+        R = R.permute(0, 1, 4, 3, 2, 5).reshape(self.batch, self.runs * FRAMES, R.shape[3], -1)
+        return R[:, : self.frames, :, : self.bins].permute(0, 3, 2, 1)
 
     def _tiled(self, weight: Tensor) -> NDArray:
         """Weights in the kernels' layout; one that all bins share fills a single block."""

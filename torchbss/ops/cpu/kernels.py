@@ -141,6 +141,35 @@ def _correlate(k: int, spans: Array, Y: Array, Z: Array, lower: bool, sums: Arra
 
 
 @task
+def _covariances(k: int, lengths: Array, G: Array, Z: Array, out: Array) -> None:
+    """A task is one block of bins, whose sums then stay in the first cache."""
+    (b, block), sources, mics = divmod(k, Z.shape[2]), G.shape[3], Z.shape[3]
+    sums = _scratch((mics, mics, sources, 2, LANES), np.float32)
+    sums[:] = 0
+    for run in range(-(-lengths[b] // FRAMES)):
+        for i in range(mics):
+            x = load(Z, (b, run, block, i))
+            for j in range(i + 1):
+                product = x * conj(load(Z, (b, run, block, j)))
+                for s in range(sources):
+                    accumulate(sums, (i, j, s), _weight(G, b, run, block, s) * product)
+    for s, i, j, f in np.ndindex(sources, mics, mics, LANES):
+        out[b, s, i, j, block * LANES + f] = sums[i, j, s, 0, f] if j <= i else -sums[j, i, s, 1, f]
+
+
+@task
+def _energy(k: int, spans: Array, Z: Array, R: Array) -> None:
+    b, first, end = spans[k]
+    for run in range(first, end):
+        for block in range(Z.shape[2]):
+            total = real(zeros())
+            for m in range(Z.shape[3]):
+                x = load(Z, (b, run, block, m))
+                total += real(x * conj(x))
+            store(R, (b, run, block, 0), total)
+
+
+@task
 def _project(k: int, spans: Array, W: Array, Z: Array, Y: Array) -> None:
     b, first, end = spans[k]
     outputs = _scratch((W.shape[2], 2, FRAMES, LANES), np.float32)  # Y may be Z
@@ -244,6 +273,16 @@ def correlate(threads: int, spans: Array, Y: Array, Z: Array, lower: bool, out: 
     sums = _scratch((len(spans), Z.shape[2], Y.shape[3], Z.shape[3], 2, LANES), np.float64)
     parallel_for(threads, len(spans), _correlate, (spans, Y, Z, lower, sums))
     _gather(sums, spans, out)
+
+
+@kernel
+def covariances(threads: int, lengths: Array, G: Array, Z: Array, out: Array) -> None:
+    parallel_for(threads, len(Z) * Z.shape[2], _covariances, (lengths, G, Z, out))
+
+
+@kernel
+def energy(threads: int, spans: Array, Z: Array, R: Array) -> None:
+    parallel_for(threads, len(spans), _energy, (spans, Z, R))
 
 
 @kernel

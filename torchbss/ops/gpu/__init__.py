@@ -1,5 +1,6 @@
 """The Triton kernels behind the interface of `ops.passes`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ..frames import power_law, valid
+from ..passes import covariances_by_moment
 from . import kernels, ogive
 
 WARP = 32
@@ -55,6 +57,15 @@ class Passes:
 
     def unpack(self, Z: Tensor) -> Tensor:
         return Z.transpose(1, 3).clone()
+
+    def channels(self, Z: Tensor) -> int:
+        return Z.shape[2]
+
+    def covariances(self, weight: Tensor, Z: Tensor) -> Tensor:
+        return covariances_by_moment(partial(self.moment, Z=Z), weight, self.bins, Z.shape[2])
+
+    def energy(self, Z: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(Z, dim=2, keepdim=True).square().transpose(1, 3)
 
     def correlate(self, Y: Tensor, Z: Tensor) -> Tensor:
         rows, mics = Y.shape[2], Z.shape[2]

@@ -4,18 +4,20 @@ The step is written once, in torch. For the kernels it is called on stand-ins th
 arithmetic, and that record is compiled, as is its derivative.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
+from types import ModuleType
 
 from torch import Tensor
 
 from .. import backend_for
 from ..frames import tracked
-from . import fused
+from . import bins, fused
 from .layout import Field
 from .loop import Step, loop
+from .program import Program
 
-__all__ = ["Step", "loop", "scan"]
+__all__ = ["Step", "each_bin", "loop", "scan"]
 
 
 def scan(
@@ -26,21 +28,43 @@ def scan(
     All tensors are (batch, freq or 1, ...), and a setting's batch axis may be one. The step must be
     hashable, and may use what `Symbols` has. Its only link between bins is a sum or mean over them.
     """
-    batch, bins, mics, _ = X.shape
-    backend, given = backend_for(X.device, X.dtype, mics), [*state, *settings]
-    if backend == "torch":
+    (batch, size, mics, _), given = X.shape, [*state, *settings]
+    if (kernels := _kernels(X, mics)) is None:
         return loop(step, state, X, settings)
-    kernels = import_module(".cpu" if backend == "numba" else ".gpu", __name__)
-    traced = fused.trace(step, tuple(Field.of(t, bins) for t in given), len(state), bins, mics)
+    traced = fused.trace(step, tuple(Field.of(t, size) for t in given), len(state), size, mics)
     training = tracked(X, *given)
-    fits = kernels.fits(traced.program, X.device)
-    if not fits or (training and not kernels.fits(traced.program.adjoint, X.device)):
+    if not _fits(kernels, traced.program, X, training):
         return loop(step, state, X, settings)
     if training:
-        given = [tensor.expand(batch, bins, *tensor.shape[2:]) for tensor in given]
+        given = [tensor.expand(batch, size, *tensor.shape[2:]) for tensor in given]
     Y, *after = (fused.Checkpointed.apply if training else fused.forward)(
         kernels, traced, X, *given
     )
     return [
         new if old.shape[1] > 1 else new[:, :1] for old, new in zip(state, after, strict=False)
     ], Y
+
+
+def each_bin(function: Callable[..., Tensor], W: Tensor, *others: Tensor) -> Tensor:
+    """function(W, *others), for one that gives new filters from each bin's own values alone."""
+    if (kernels := _kernels(W, W.shape[3])) is None:
+        return function(W, *others)
+    traced = bins.trace(function, tuple(Field.of(t, 0) for t in (W, *others)))
+    training = tracked(W, *others)
+    if not _fits(kernels, traced.program, W, training):
+        return function(W, *others)
+    return (bins.Differentiable.apply if training else bins.forward)(kernels, traced, W, *others)
+
+
+def _kernels(like: Tensor, mics: int) -> ModuleType | None:
+    backend = backend_for(like.device, like.dtype, mics)
+    return (
+        None
+        if backend == "torch"
+        else import_module(".cpu" if backend == "numba" else ".gpu", __name__)
+    )
+
+
+def _fits(kernels: ModuleType, program: Program, like: Tensor, training: bool) -> bool:
+    fits = kernels.fits(program, like.device)
+    return fits and (not training or kernels.fits(program.adjoint, like.device))

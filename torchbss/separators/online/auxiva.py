@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from ...checks import check_range
-from ...linalg import abs2, diagonal, dot, fold, solve_positive, unfold
+from ...linalg import abs2, dot, fold, unfold
 from ...rules import Rate
+from ..projection import identity, mean_diagonal, mixing, project
 from .base import OnlineSeparator
 from .hearing import TINY, blend
-from .step import Adapted, Frame, identity, mixing
+from .step import Adapted, Frame
 
 # Added to the diagonal of a covariance.
 LOADING = 1e-5  # times its mean: what single precision cannot resolve
@@ -35,8 +36,7 @@ def update(frame: Frame, W: Tensor, moments: Tensor, memory: Tensor) -> Adapted:
     heard, live = frame.heard, frame.heard.live.mT
 
     def loaded(folded: Tensor, more: Tensor | float = 0.0) -> Tensor:
-        power = diagonal(folded).mean(2, keepdim=True)[..., None]
-        load = (LOADING + EARLY_LOADING / heard.number**2) * power + EMPTY + more
+        load = (LOADING + EARLY_LOADING / heard.number**2) * mean_diagonal(folded) + EMPTY + more
         return unfold(folded + load * identity(folded))
 
     outer, rate = fold(heard.u @ heard.u.mH), heard.rate(memory)
@@ -51,15 +51,9 @@ def update(frame: Frame, W: Tensor, moments: Tensor, memory: Tensor) -> Adapted:
 
     A, rows = mixing(W, WC), []
     for k in range(frame.sources):
-        a = A[..., k, None]
         # The cued talker's row does not wait for the others to find their sources.
-        b = a if k else torch.where(frame.cued, WC[:, :, :1].mH, a)
-        w = solve_positive(loaded(V[:, :, k], LEFT_OUT * (1 - live)), b).mH
-        w = w * ((w @ b).real + TINY**2).rsqrt()
-        response = w @ a
-        a = a * response.conj() / (abs2(response) + TINY**2)
-        A = A - a @ (w @ A)  # Sherman and Morrison: A stays the inverse of W.
-        A = torch.cat([A[..., :k], a, A[..., k + 1 :]], 3)
+        a = None if k else torch.where(frame.cued, WC[:, :, :1].mH, A[..., :1])
+        w, A = project(loaded(V[:, :, k], LEFT_OUT * (1 - live)), A, k, a)
         rows.append(w)
     return Adapted(torch.cat(rows, 2), torch.cat([C[:, :, None], V], 2), A)
 

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from ...checks import check_range, hold_positive
 from ...linalg import abs2, norm2
 from ...rules import Rate
+from ..projection import identity, mixing
 from .base import OnlineSeparator
 from .hearing import TINY, blend
-from .step import SPECTRUM_MEMORY, Adapted, Frame, identity, mixing
+from .step import SPECTRUM_MEMORY, Adapted, Frame
 
 EMPTY = 1e-8  # a bin with less of the normalised power takes smaller steps
 STEP = 1 / 16  # the default μ over √F

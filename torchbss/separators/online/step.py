@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...linalg import abs2, diagonal, norm2, solve_positive
+from ...cues import LEAST_GATE, agreement
+from ...linalg import abs2, norm2
 from ...priors import weigh
 from ..fit import Status
 from .hearing import TINY, Heard, blend, hear
@@ -23,7 +24,6 @@ SPECTRUM_MEMORY = 50
 AGREEMENT_MEMORY = 2000  # long, so that a rival does not pass for the talker during a pause
 FRONT_FRAMES = 50  # for so long, a lone source without a cue is sought in front
 
-LEAST_GATE = 0.1
 # Each flag goes with an event that a frame can show. SILENT is set until its event is seen.
 SEEN = Status.NONFINITE, Status.SILENT, Status.DEAD_CHANNEL, Status.DEAD_REFERENCE
 
@@ -54,16 +54,6 @@ class Adapted(NamedTuple):
     mixing: Tensor  # (batch, freq, mic, row)
 
 
-def identity(like: Tensor) -> Tensor:
-    return like.real.new_tensor(np.eye(like.shape[-1]))
-
-
-def mixing(W: Tensor, WC: Tensor) -> Tensor:
-    """C Wᴴ (W C Wᴴ)⁻¹, which is W⁻¹ if W is square. A zero row gets a zero column."""
-    G = WC @ W.mH
-    return solve_positive(G + (1e-6 * diagonal(G) + TINY).diag_embed(), WC).mH
-
-
 @dataclass(frozen=True)
 class Step:
     update: Callable[..., Adapted]  # of a `Frame`, the filters, the moments and the options
@@ -85,14 +75,18 @@ class Step:
         emphasis = spectrum * (spectrum + TINY).rsqrt()
         cued = norm2(steering.mT).sum(1, keepdim=True) > 0
         steering = torch.where(cued, steering, x.shape[2] ** -0.5)
-        fit = _agreement(u, steering * live, emphasis)
-        agreement = blend(old.agreement, fit, heard.rate(AGREEMENT_MEMORY))
+        aim = steering * live
+        fit = agreement(abs2(aim.mH @ u), norm2(aim.mT) * norm2(u.mT), emphasis)
+        usual_fit = blend(old.agreement, fit, heard.rate(AGREEMENT_MEMORY))
         trust = 1 / (1 + (heard.number / FRONT_FRAMES) ** 2) if self.sources == 1 else 0
-        gate = 1 + torch.where(cued, 1, trust) * (fit / (agreement + TINY) + LEAST_GATE - 1)
+        gate = 1 + torch.where(cued, 1, trust) * (fit / (usual_fit + TINY) + LEAST_GATE - 1)
 
         def prior(power: Tensor, usual: Tensor) -> Tensor:
             if isinstance(self.prior, nn.Module):
-                return weigh(self.prior, power / usual) / weigh(self.prior, torch.ones_like(power))
+                g, *state = weigh(self.prior, power / usual)
+                if state:
+                    raise TypeError("a prior with a state needs a batch separator")
+                return g / weigh(self.prior, torch.ones_like(power))[0]
             return (floor + (1 - floor) * power.mean(1, keepdim=True) / usual) ** -self.prior
 
         rows = old.filters.shape[2]
@@ -104,7 +98,7 @@ class Step:
         y = _masked(y[:, :, : self.sources], heard.gain, masking)
 
         filters = torch.where((heard.pace > 0) & present, W, old.filters)
-        new = new._replace(filters=filters, moments=moments, spectrum=spectrum, agreement=agreement)
+        new = new._replace(filters=filters, moments=moments, spectrum=spectrum, agreement=usual_fit)
         any_dead = new.dead.sum(2, keepdim=True) > 0
         events = heard.broken, ~heard.silent, any_dead, new.dead[:, :, self.reference, None] > 0
         return (*new, torch.where(torch.cat(events, 2), 1, seen)), y
@@ -126,13 +120,6 @@ def _reference(live: Tensor, chosen: int) -> Tensor:
         picked[mic] = missing * live[:, :, mic, None]
         missing = missing - picked[mic]
     return torch.cat([picked[mic] for mic in range(mics)], 2)
-
-
-def _agreement(u: Tensor, steering: Tensor, emphasis: Tensor) -> Tensor:
-    """From zero to one, how nearly the frame comes from the cue's direction alone."""
-    cosine2 = abs2(steering.mH @ u) / (norm2(steering.mT) * norm2(u.mT) + TINY)
-    mean = (emphasis * cosine2**2).mean(1, keepdim=True) / (emphasis.mean(1, keepdim=True) + TINY)
-    return mean**2
 
 
 def _start(steering: Tensor) -> Tensor:

@@ -1,0 +1,71 @@
+"""Updates of filters from weighted covariances, on tensors or on the stand-ins of `ops.scan`."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..linalg import abs2, diagonal, fold, norm2, solve_positive, unfold
+
+TINY = 1e-12
+LOADING = 1e-6  # of a weighted covariance of white data, against rounding
+SQUARINGS = 7
+
+
+def identity(like: Tensor) -> Tensor:
+    return like.real.new_tensor(np.eye(like.shape[-1]))
+
+
+def mean_diagonal(matrices: Tensor) -> Tensor:
+    return diagonal(matrices).mean(-1, keepdim=True)[..., None]
+
+
+def mixing(W: Tensor, WC: Tensor) -> Tensor:
+    """C Wᴴ (W C Wᴴ)⁻¹, which is W⁻¹ if W is square. A zero row gets a zero column."""
+    G = WC @ W.mH
+    return solve_positive(G + (1e-6 * diagonal(G) + TINY).diag_embed(), WC).mH
+
+
+def project(V: Tensor, A: Tensor, k: int, a: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """One iterative projection: the new row k, V⁻¹a / √(aᴴV⁻¹a), and the new mixing matrix A.
+
+    a is column k of A unless it is given.
+    """
+    column = A[..., k, None]
+    a = column if a is None else a
+    w = solve_positive(V, a).mH
+    w = w * ((w @ a).real + TINY**2).rsqrt()
+    response = w @ column
+    column = column * response.conj() / (abs2(response) + TINY**2)
+    A = A - column @ (w @ A)  # Sherman and Morrison
+    return w, torch.cat([A[..., :k], column, A[..., k + 1 :]], -1)
+
+
+def _definite(folded: Tensor) -> Tensor:
+    """A weighted covariance of white data, with what the data lacks made the most expensive."""
+    eye, missing = identity(folded), ~(diagonal(folded) > 0)
+    load = (LOADING + missing[..., None] * folded.shape[-1]) * mean_diagonal(folded) + TINY
+    return unfold(folded + load * eye)
+
+
+def project_each(W: Tensor, V: Tensor) -> Tensor:
+    """A projection for each row of W in turn, on white data. V is (..., source, mic, mic), folded."""
+    A, rows = mixing(W, W), []
+    for k in range(W.shape[2]):
+        w, A = project(_definite(V[:, :, k]), A, k)
+        rows.append(w)
+    return torch.cat(rows, 2)
+
+
+def quietest(v: Tensor, V: Tensor) -> Tensor:
+    """The unit row with the least v V vᴴ, by inverse iteration from v. V is as for `project_each`.
+
+    Squaring makes many steps of few. Where two eigenvalues tie, v keeps its mix of them, so unlike
+    an eigendecomposition this has a bounded gradient.
+    """
+    power = solve_positive(_definite(V[:, :, 0]), identity(V) + 0 * v)
+    for _ in range(SQUARINGS):
+        power = fold(power)
+        power = unfold(power / mean_diagonal(power))
+        power = power @ power
+    found = v @ unfold(fold(power))
+    return found * (norm2(found) + TINY**2).rsqrt()

@@ -1,0 +1,64 @@
+"""A prior at work on one batch: from filters to weights, and to what they weigh."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from .ops import Frames, power_law
+from .priors import is_pooled, law_of, weigh
+
+
+class Weighting:
+    """Holds the prior's state for the length of one fit.
+
+    `absence`, (batch, freq or 1, 1, frame), is large where a cue says that its talker is silent. It
+    multiplies the first source's weight.
+    """
+
+    def __init__(self, prior: nn.Module, frames: Frames, absence: Tensor | None = None) -> None:
+        self.prior, self.frames, self.absence = prior, frames, absence
+        self._law = law_of(prior, frames)
+        self.law = self._law if absence is None else None  # if one kernel can find and use weights
+        self._states: dict[int, list[Tensor]] = {}
+
+    def weights(self, W: Tensor) -> Tensor:
+        """For the outputs of W, (batch, freq or 1, source, frame)."""
+        if self._law is None:
+            weight = self._from_prior(self.frames.power(W, pooled=is_pooled(self.prior)))
+        else:
+            weight = power_law(self.frames.power(W, pooled=True), self._law)
+        return with_absence(weight, self.absence)
+
+    def moment(self, W: Tensor) -> Tensor:
+        """mean(g y xᴴ), with y = W x and g the weight."""
+        if self.law is not None:
+            return self.frames.law_moment(W, self.law)
+        return self.frames.moment(W, self.weights(W))
+
+    def covariances(self, W: Tensor) -> Tensor:
+        """mean(g x xᴴ) for each source, folded."""
+        return self.frames.covariances(self.weights(W))
+
+    def _from_prior(self, power: Tensor) -> Tensor:
+        """The prior never sees padding: items of different lengths go to it separately."""
+        size, counts = power.shape[-1], self.frames.counts
+        if set(counts) == {size}:
+            return self._call(0, power)
+        found = {
+            index: pad(self._call(index, item[..., :count]), (0, size - count))
+            for index, (item, count) in enumerate(zip(power.split(1), counts, strict=True))
+            if count
+        }
+        nothing = torch.zeros_like(next(iter(found.values()), power[:1]))
+        return torch.cat([found.get(index, nothing) for index in range(len(power))])
+
+    def _call(self, item: int, power: Tensor) -> Tensor:
+        weight, *self._states[item] = weigh(self.prior, power, *self._states.get(item, ()))
+        return weight
+
+
+def with_absence(weight: Tensor, absence: Tensor | None) -> Tensor:
+    if absence is None:
+        return weight
+    first = weight[:, :, :1] * absence
+    return torch.cat([first, weight[:, :, 1:].expand(-1, first.shape[1], -1, -1)], 2)
