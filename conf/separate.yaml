@@ -1,4 +1,4 @@
 defaults:
   - enhance
-  - override separator: ngiva
+  - override separator: auxiva
   - _self_

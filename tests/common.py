@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from torchbss import NGIVA, OGIVE, OnlineAuxIVA, OnlineNGIVA
+from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, OnlineAuxIVA, OnlineNGIVA
 
-SEPARATORS = [OGIVE, NGIVA]
+STEPPING = [OGIVE, NGIVA]  # those with a step size
+SEPARATORS = [*STEPPING, FIVE, AuxIVA]
 ONLINE = [OnlineAuxIVA, OnlineNGIVA]
 GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
@@ -96,3 +97,8 @@ def streamed(stream, wave, size=None, cue=None, state=None):
         y, state = stream(chunk, state, cue)
         outputs.append(y)
     return torch.cat([*outputs, stream.flush(state)], 2)
+
+
+def with_step(kind, size):
+    """The keyword for a step size, if the separator has one."""
+    return {"step_size": size} if kind in STEPPING else {}

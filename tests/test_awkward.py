@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 
 from torchbss import STFT, FrontEnd, Status
 from torchbss.data.scenes import demo_scene
+from torchbss.priors import StudentT
 
 pytestmark = pytest.mark.parametrize("kind", SEPARATORS)
 
@@ -145,7 +146,7 @@ def test_half_precision_waveforms(kind, images, dtype):
 
 @pytest.mark.parametrize("padding", [0.0, 1e30, torch.nan])
 def test_a_padded_item_equals_itself_alone(kind, images, padding):
-    wave, front = images.sum(0)[None, :, :15001], FrontEnd(kind())
+    wave, front = images.sum(0)[None, :, :15001], FrontEnd(kind(), n_fft=512)
     batch = torch.cat([1e3 * torch.randn(1, 6, 20000), pad(wave, (0, 4999), value=padding)])
     output, grad = gradient(lambda batch: front(batch, [20000, 15001])[1:, :1], batch)
     expected = gradient(lambda wave: front(wave)[:, :1], wave)
@@ -170,7 +171,7 @@ def test_a_users_prior_never_sees_padding(kind, dtype):
 def test_a_nonfinite_item_is_reported_and_touches_no_other(kind, bad, dtype):
     wave = torch.randn(3, 3, 3000, dtype=dtype)
     wave[1, 2, 700] = bad
-    front = FrontEnd(kind(5, step_size=torch.nn.Parameter(torch.tensor(0.1))), n_fft=64)
+    front = FrontEnd(kind(5, prior=StudentT(torch.nn.Parameter(torch.tensor(9.0)))), n_fft=64)
     fit = front.estimate(wave, [3000, 2000, 3000])
     assert fit.status.tolist() == [Status.OK, Status.NONFINITE, Status.OK]
     assert fit.output[1, :, :2000].isnan().all()
@@ -178,7 +179,7 @@ def test_a_nonfinite_item_is_reported_and_touches_no_other(kind, bad, dtype):
 
     def healthy(wave, items):
         front.zero_grad()
-        return *gradient(lambda wave: front(wave)[items], wave), front.separator.step_size.grad
+        return *gradient(lambda wave: front(wave)[items], wave), front.separator.prior.nu.grad
 
     output, grad, shared = healthy(wave, [0, 2])
     for actual, expected in zip(

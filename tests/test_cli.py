@@ -8,7 +8,7 @@ import soundfile
 import torch
 from common import assert_close
 
-from torchbss import NGIVA, OGIVE, FrontEnd, priors
+from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, priors
 from torchbss.app import config
 from torchbss.app.cli import main
 from torchbss.data.scenes import demo_scene
@@ -47,22 +47,27 @@ def refusal(capsys, *arguments):
 
 
 def test_gives_what_the_module_does_through_the_kernels(wave):
-    with mock.patch.object(cpu.ogive, "steps", wraps=cpu.ogive.steps) as steps:
+    with mock.patch.object(cpu.kernels, "covariances", wraps=cpu.kernels.covariances) as steps:
         output = enhance("in.wav", "out.wav", "device=cpu")
-    assert steps.call_count == 1
+    assert steps.call_count == FIVE().n_iter
     assert_close(output, FrontEnd()(wave[None])[0, 0], 1e-3)
 
 
 @pytest.mark.parametrize(
     ("overrides", "separator"),
     [
-        ("", OGIVE()),
+        ("", FIVE()),
+        ("separator=ogive", OGIVE()),
+        ("separator.step_size=0.1", OGIVE(step_size=0.1)),
+        ("separator=auxiva", AuxIVA()),
+        ("prior=smoothed", FIVE(prior=priors.Smoothed())),
+        ("prior=low_rank", FIVE(prior=priors.LowRank())),
         ("separator=ngiva", NGIVA()),
         (
             "prior=student_t prior.nu=4 separator.tol=1e-2",
-            OGIVE(tol=0.01, prior=priors.StudentT(4)),
+            FIVE(tol=0.01, prior=priors.StudentT(4)),
         ),
-        ("prior=laplace separator.reference=3", OGIVE(prior=priors.Laplace(), reference=3)),
+        ("prior=laplace separator.reference=3", FIVE(prior=priors.Laplace(), reference=3)),
         ("prior=gauss separator=ngiva", NGIVA(prior=priors.Gauss())),
         *[
             (f"preconditioner={p}", OGIVE(preconditioner=p))
@@ -194,7 +199,7 @@ def test_a_failed_write_keeps_the_old_output(wave, capsys):
         ("in.wav text.wav/out.wav", "cannot write"),
         ("in.wav out.wav max_samples=1000", "more than max_samples"),
         ("in.wav out.wav ngiva", "key=value"),
-        ("in.wav out.wav prior=cauchy", "one of gauss, laplace, student_t"),
+        ("in.wav out.wav prior=cauchy", "one of gauss, laplace, low_rank"),
         ("in.wav out.wav n_iter=5", "no setting 'n_iter'"),
         ("in.wav out.wav +n_iter=5", "no setting n_iter"),
         ("in.wav out.wav separator.n_iter=many", "n_iter must be a whole number"),
@@ -204,7 +209,7 @@ def test_a_failed_write_keeps_the_old_output(wave, capsys):
         ("in.wav out.wav preconditioner=oracle", "--target"),
         ("in.wav out.wav preconditioner=oracle --target short.wav", "length and rate"),
         ("in.wav out.wav device=cuda:99", "not available"),
-        ("in.wav out.wav front_end.hop=400", "half"),
+        ("in.wav out.wav front_end.hop=600", "half"),
     ],
 )
 def test_a_mistake_gets_one_line(wave, tmp_path, capsys, arguments, message):

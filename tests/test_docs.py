@@ -7,7 +7,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(("page", "result"), [("README.md", "speech"), ("docs/python.md", "Y")])
+@pytest.mark.parametrize(
+    ("page", "result"),
+    [("README.md", "speech"), ("docs/python.md", "Y"), ("docs/streaming.md", "y")],
+)
 def test_examples_run(page, result):
     text, names = (ROOT / page).read_text(encoding="utf-8"), {}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from common import SEPARATORS, Smoothed, assert_close, mixture
+from common import SEPARATORS, STEPPING, Smoothed, assert_close, mixture
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call
@@ -55,7 +55,7 @@ def test_front_end_and_direction(kind):
 
 
 @pytest.mark.parametrize("learned", ["start", "step_size", "prior.nu"])
-@pytest.mark.parametrize("kind", SEPARATORS)
+@pytest.mark.parametrize("kind", STEPPING)
 def test_kernels_reach_each_parameter_on_its_own(kind, learned):
     X = mixture()
 

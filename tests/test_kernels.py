@@ -23,7 +23,7 @@ from common import (
     needs_triton,
 )
 
-from torchbss import NGIVA, OGIVE, FrontEnd, Status, ops
+from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, Status, ops
 from torchbss.priors import Laplace, StudentT
 
 # (bins, mics, sources, lengths)
@@ -45,6 +45,9 @@ PASSES = {
     "pooled power": lambda frames, W, g, law: frames.power(W, pooled=True),
     "moment": lambda frames, W, g, law: frames.moment(W, g),
     "pooled moment": lambda frames, W, g, law: frames.moment(W, g[:, :1]),
+    "covariances": lambda frames, W, g, law: frames.covariances(g),
+    "pooled covariances": lambda frames, W, g, law: frames.covariances(g[:, :1]),
+    "energy": lambda frames, W, g, law: frames.energy(),
     "law moment": lambda frames, W, g, law: frames.law_moment(W, law),
 }
 
@@ -78,12 +81,14 @@ def test_pass_and_its_gradients(backend, bins, mics, sources, lengths, name):
         with ops.backend(backend):
             laid_out = ops.lay_out(X, lengths.to(X.device))
         assert isinstance(laid_out, ops.TunedFrames) == (backend != "torch")
+        with torch.no_grad():  # Some passes have another kernel for this.
+            untracked = PASSES[name](laid_out, *rest)
         result = PASSES[name](laid_out, *rest)
         noise = torch.randn(
             result.shape, generator=torch.Generator().manual_seed(1), dtype=torch.cfloat
         )
         loss = (result * noise.to(X.device)).real.sum()
-        return result, *torch.autograd.grad(loss, leaves, materialize_grads=True)
+        return untracked, result, *torch.autograd.grad(loss, leaves, materialize_grads=True)
 
     actual = run(backend, lambda tensor: tensor.to(device_for(backend)))
     expected = run(
@@ -101,6 +106,8 @@ MODULES = {
     "per bin": lambda: OGIVE(2, prior=Smoothed()),
     "pooled": lambda: NGIVA(1, rule="scaled", prior=Pooled()),
     "ngiva": lambda: NGIVA(1),
+    "five": lambda: FIVE(2),
+    "auxiva": lambda: AuxIVA(1, n_src=2),
 }
 
 
@@ -190,7 +197,7 @@ def test_offsets_beyond_32_bits():
 
 
 @needs_gpu
-@pytest.mark.parametrize("separator", [OGIVE, NGIVA])
+@pytest.mark.parametrize("separator", [OGIVE, NGIVA, FIVE, AuxIVA])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_front_end_on_the_gpu(separator, dtype):
     wave = torch.randn(3, 4, 4) @ (

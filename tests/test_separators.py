@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 import torch
-from common import SEPARATORS, Smoothed, assert_close, mixture
+from common import SEPARATORS, STEPPING, Smoothed, assert_close, mixture, with_step
 from torch import nn
 
-from torchbss import NGIVA, OGIVE, Status, optim, rules
+from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, Status, optim, rules
 from torchbss.cues import Direction
 from torchbss.priors import Gauss, Laplace, StudentT
 from torchbss.separators import groups
@@ -18,7 +18,10 @@ pytestmark = pytest.mark.parametrize("kind", SEPARATORS)
 
 def test_fit_is_consistent(kind):
     X = mixture(dtype=torch.cfloat)
-    fit, sources = kind(10, reference=2).estimate(X, history=True), 1 if kind is OGIVE else 3
+    fit, sources = (
+        kind(10, reference=2).estimate(X, history=True),
+        1 if kind in (OGIVE, FIVE) else 3,
+    )
     assert fit.demix.shape == (2, 9, sources, 3)
     assert_close(fit.demix @ X, fit.output, 1e-4)
     assert_close(fit.mixing[:, :, 2], torch.ones(2, 9, sources), 1e-4)
@@ -83,6 +86,8 @@ def test_a_subclass_that_replaces_forward_is_not_fused(kind):
 
 
 def test_a_rule_object(kind):
+    if kind not in STEPPING:
+        pytest.skip("has no rule")
     X, name = mixture(), "gradient" if kind is OGIVE else "plain"
     right, wrong = (rules.Gradient(), rules.NaturalGradient(0.9))[:: 1 if kind is OGIVE else -1]
     assert torch.equal(kind(3, rule=right, step_size=0.1)(X), kind(3, rule=name, step_size=0.1)(X))
@@ -96,7 +101,7 @@ def test_a_rule_object(kind):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_a_network_as_prior_gets_its_own_dtype(kind, dtype):
     X, prior = mixture(dtype=torch.cfloat), nn.Sequential(nn.Conv2d(9, 1, 1), nn.Sigmoid())
-    module = kind(3, prior=prior, step_size=0.02)
+    module = kind(3, prior=prior, **with_step(kind, 0.02))
     expected = module(X)
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(module(X), expected, 0.05)
@@ -104,8 +109,11 @@ def test_a_network_as_prior_gets_its_own_dtype(kind, dtype):
 
 
 def test_copies_and_state_dict(kind):
-    X, module = mixture(), kind(3, prior=Smoothed(), step_size=nn.Parameter(torch.rand(3) / 5))
-    fresh = kind(3, prior=Smoothed(), step_size=nn.Parameter(torch.ones(3)))
+    X, module = (
+        mixture(),
+        kind(3, prior=Smoothed(), **with_step(kind, nn.Parameter(torch.rand(3) / 5))),
+    )
+    fresh = kind(3, prior=Smoothed(), **with_step(kind, nn.Parameter(torch.ones(3))))
     fresh.load_state_dict(module.state_dict())
     for other in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), fresh):
         assert torch.equal(other(X), module(X))
@@ -182,10 +190,12 @@ def test_bad_options_are_named(kind, options):
 
 
 def test_what_a_variant_needs_is_named(kind):
-    if kind is NGIVA:
-        needs = [({"momentum": 1}, "momentum")]
-    else:
-        needs = [({"preconditioner": "band"}, "sample_rate"), ({"preconditioner": "oracle"}, "sir")]
+    needs = {
+        NGIVA: [({"momentum": 1}, "momentum")],
+        OGIVE: [({"preconditioner": "band"}, "sample_rate"), ({"preconditioner": "oracle"}, "sir")],
+        FIVE: [({"background": "still"}, "varying, steady"), ({"screen": "no"}, "true or false")],
+        AuxIVA: [({"n_src": 4}, "at most 3 sources")],
+    }[kind]
     for options, name in needs:
         with pytest.raises(ValueError, match=name):
             kind(**options)(SPECTRA)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .checks import check_range, check_wave
-from .cues import Direction
+from .cues import Cue
 from .eager import eager
 from .separators import OnlineAuxIVA, OnlineSeparator, OnlineState, Status
 from .separators.online.state import (
@@ -98,7 +98,7 @@ class StreamingFrontEnd(nn.Module):
 
     @eager
     def forward(
-        self, chunk: Tensor, state: StreamState | None = None, cue: Direction | Tensor | None = None
+        self, chunk: Tensor, state: StreamState | None = None, cue: Cue | None = None
     ) -> tuple[Tensor, StreamState]:
         """From (batch, mic, sample) to the samples that are ready, (batch, source, sample).
 
@@ -131,7 +131,7 @@ class StreamingFrontEnd(nn.Module):
         return f"sample_rate={self.sample_rate:g}, n_fft={self.stft.n_fft}, hop={self.stft.hop}"
 
     def _advance(
-        self, piece: Tensor, state: StreamState, cue: Direction | Tensor | None
+        self, piece: Tensor, state: StreamState, cue: Cue | None
     ) -> tuple[Tensor, StreamState]:
         signal = torch.cat([state.pending, piece], 2)
         if signal.shape[2] < self.stft.n_fft and cue is None:

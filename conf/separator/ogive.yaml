@@ -2,6 +2,7 @@ _target_: torchbss.OGIVE
 n_iter: 100
 tol: null
 step_size: null # one that suits the variant
-reference: 0
+reference: null # the first good microphone
 start_filter: null # delay_and_sum or mpdr; by default one that suits the preconditioner
 balance: 0.5
+screen: true

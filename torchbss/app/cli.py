@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,14 +13,16 @@ from ..data.pcm import ENCODINGS
 
 OVERRIDES = """\
 overrides:
-  separator=       batch: ogive (default of enhance), ngiva (default of separate)
+  separator=       batch: five (default of enhance), auxiva (default of separate), ogive, ngiva
                    online: online_auxiva (default in a pipe), online_ngiva
-  prior=           gauss, student_t, laplace (by default one that suits the rule)
+  prior=           gauss, student_t, laplace, smoothed, low_rank (by default one that suits)
+  dereverb=        wpe
   preconditioner=  for ogive: whiten (default), none, band, oracle, natural
   rule=            for ogive: adagrad (default), gradient
                    for ngiva: nonholonomic (default), scaled, plain
   a direction      array=chime_tablet or cue.mics=[[x,y,z],...], with cue.towards=[x,y,z]
-  single settings, such as separator.n_iter=50 separator.reference=4 front_end.n_fft=1024 device=cpu
+  speaking times   cue.segments=[[start,end],...], in seconds
+  single settings, such as separator.n_iter=50 separator.reference=4 front_end.postfilter=false
 """
 
 
@@ -63,6 +66,8 @@ def _parsers() -> tuple[Parser, dict[str, Parser]]:
     raw.add_argument("--channels", type=int, help="of the input")
     raw.add_argument("--encoding", choices=ENCODINGS, help="of input and output (s16le)")
     for command in commands.values():
+        command.add_argument("--mask", type=Path, help="a cue: .npy, (freq, frame), from 0 to 1")
+        command.add_argument("--steering", type=Path, help="a cue: .npy, complex (freq, mic)")
         command.add_argument("overrides", nargs="*", metavar="key=value", default=[])
     return top, commands
 
@@ -71,22 +76,23 @@ def _run(args: argparse.Namespace) -> None:
     # Imported here so that --help does not wait for Hydra, nor `enhance` for Matplotlib.
     from .config import load
 
+    settings = partial(load, args.overrides, mask=args.mask, steering=args.steering)
     if args.command == "demo":
         from .demo import demo
 
-        demo(args.out, load(args.overrides))
+        demo(args.out, settings())
     elif args.command == "enhance":
         from .enhance import enhance
 
-        enhance(args.input, args.output, args.target, load(args.overrides))
+        enhance(args.input, args.output, args.target, settings())
     elif _is_pipe(args):
         from .pipe import pipe
 
-        pipe(args.rate, args.channels, args.encoding or "s16le", load(args.overrides, "pipe"))
+        pipe(args.rate, args.channels, args.encoding or "s16le", settings("pipe"))
     else:
         from .separate import separate
 
-        separate(Path(args.input), Path(args.output), load(args.overrides, "separate"))
+        separate(Path(args.input), Path(args.output), settings("separate"))
 
 
 def _is_pipe(args: argparse.Namespace) -> bool:

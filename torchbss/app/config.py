@@ -8,7 +8,6 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -17,43 +16,61 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..checks import check_range
-from ..cues import Direction
+from ..cues import Cue
 from ..frontend import FrontEnd
 from ..separators import OnlineSeparator, Separator
 from ..streaming import StreamingFrontEnd
+from . import cues
 
 # Inside the package once installed, beside it in a checkout.
 _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
+# FIVE has none of these, so without `separator=` they choose OGIVE.
+IMPLIED = re.compile(r"\+*(preconditioner|rule|separator\.(step_size|start_filter))=")
+
+
 class Settings(NamedTuple):
     separator: Separator | OnlineSeparator
-    n_fft: int | None
-    hop: int | None
-    cue: Direction | None
+    options: dict[str, Any]  # of the front end
+    cue: Cue | None
     device: torch.device
     max_samples: int
 
     def front_end(self, rate: int) -> FrontEnd | StreamingFrontEnd:
         kind: Any = StreamingFrontEnd if isinstance(self.separator, OnlineSeparator) else FrontEnd
-        return kind(self.separator, rate, n_fft=self.n_fft, hop=self.hop).to(self.device)
+        return kind(self.separator, rate, **self.options).to(self.device)
 
 
-def load(overrides: Sequence[str], name: str = "enhance") -> Settings:
+def load(
+    overrides: Sequence[str],
+    name: str = "enhance",
+    mask: Path | None = None,
+    steering: Path | None = None,
+) -> Settings:
     """Compose conf/NAME.yaml with the overrides. A mistake in them is a ValueError."""
+    if name == "enhance" and any(map(IMPLIED.match, overrides)):
+        overrides = ["separator=ogive", *overrides]  # A later choice replaces this one.
     with _explained(), initialize_config_dir(str(CONF), version_base="1.3"):
         config = compose(name, list(overrides))
-        _check_keys(config, {"separator", "prior", "front_end", "cue", "device", "max_samples"})
-        _check_keys(config.front_end, {"n_fft", "hop"})
-        _check_keys(config.cue, {"mics", "towards"})
+        _check_keys(
+            config, {"separator", "prior", "dereverb", "front_end", "cue", "device", "max_samples"}
+        )
+        _check_keys(config.front_end, {"n_fft", "hop", "postfilter"})
+        _check_keys(config.cue, cues.KEYS)
         _check_groups(config.separator)
-        prior = {"prior": config.prior} if "prior" in config else {}
+        separator = instantiate(
+            config.separator, **({"prior": config.prior} if "prior" in config else {})
+        )
+        options = {**config.front_end, "dereverb": instantiate(config.get("dereverb"))}
+        options = {key: value for key, value in options.items() if value is not None}
+        if isinstance(separator, OnlineSeparator) and options.keys() - {"n_fft", "hop"}:
+            raise ValueError("dereverb= and front_end.postfilter= need a batch separator")
         return Settings(
-            instantiate(config.separator, **prior),
-            config.front_end.n_fft,
-            config.front_end.hop,
-            _cue(config.cue),
+            separator,
+            options,
+            cues.chosen(config.cue, mask, steering),
             _device(config.device),
             int(check_range(config.max_samples, "max_samples")),
         )
@@ -64,20 +81,6 @@ def _check_groups(separator: DictConfig) -> None:
     for group in ("preconditioner", "rule"):
         if group in separator and group not in signature(kind).parameters:
             raise ValueError(f"{group}= does not apply to {kind.__name__}; see --help")
-
-
-def _cue(config: DictConfig) -> Direction | None:
-    if config.mics is None and config.towards is None:
-        return None
-    if config.mics is None or config.towards is None:
-        raise ValueError("a direction needs both cue.towards=[x,y,z] and array= or cue.mics=")
-    try:
-        mics, towards = (
-            torch.tensor(np.array(v, np.float32)) for v in (config.mics, config.towards)
-        )
-    except (TypeError, ValueError):
-        raise ValueError("cue.mics and cue.towards must be lists of numbers, [x,y,z]") from None
-    return Direction(mics, towards)
 
 
 def _check_keys(config: Any, known: set[str]) -> None:

@@ -34,7 +34,7 @@ def demo(folder: Path, settings: Settings) -> None:
     fit = run(front, mixture, target, settings)
     mic, enhanced = int(fit.reference), fit.output[0, 0].cpu()
     gain = snr_improvement(fit.demix.cpu(), target[None], noise[None], front.stft, mic)[0, 0]
-    print(f"SNR improvement: {gain:.1f} dB")
+    print(f"SNR improvement: {gain:.1f} dB" + front.postfilter * ", before the post-filter")
 
     level = audio.headroom(torch.cat([mixture, enhanced[None]]))  # one for all, to compare by ear
     for path, wave in zip(paths, (mixture, mixture[mic, None], enhanced[None]), strict=True):

@@ -19,15 +19,17 @@ from .config import Settings
 NOTES = {
     Status.SILENT: "the recording is silent",
     Status.TOO_SHORT: "the recording is too short to enhance, so channel {reference} was copied",
-    Status.DEAD_CHANNEL: "a dead channel was left out",
-    Status.DEAD_REFERENCE: "the reference channel is dead, so channel {reference} took its place",
+    Status.DEAD_CHANNEL: "a dead channel was left out{dropped}",
+    Status.BROKEN_CHANNEL: "a channel that crackles, clicks or drops out was left out{dropped}",
+    Status.DEAD_REFERENCE: "the reference is unusable, so channel {reference} took its place",
+    Status.ONE_CHANNEL: "only one channel is usable, so channel {reference} was copied",
     Status.DEPENDENT_CHANNEL: "a channel that only repeats others was left out",
     Status.NOT_CONVERGED: "separator.tol was not reached in separator.n_iter iterations",
 }
 STREAM_NOTES = {
     Status.SILENT: NOTES[Status.SILENT],
     Status.NONFINITE: "the input held NaN or infinity, which was taken as silence",
-    Status.DEAD_CHANNEL: NOTES[Status.DEAD_CHANNEL],
+    Status.DEAD_CHANNEL: "a dead channel was left out",
     Status.DEAD_REFERENCE: "the reference channel was dead, so the first live one took its place",
 }
 TOO_LARGE = "the samples are too large to process in single precision"
@@ -101,9 +103,10 @@ def run(front: FrontEnd, wave: Tensor, target: Tensor | None, settings: Settings
         raise ValueError(TOO_LARGE)
     if Status.DIVERGED in status:
         raise ValueError("the iteration diverged; try a smaller separator.step_size")
+    dropped = f" (not used: {', '.join(map(str, fit.dropped[0].nonzero().flatten().tolist()))})"
     for flag, text in NOTES.items():
         if flag in status:
-            note(text.format(reference=int(fit.reference)))
+            note(text.format(reference=int(fit.reference), dropped=dropped))
     return fit
 
 

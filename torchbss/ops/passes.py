@@ -67,7 +67,7 @@ class Passes(Protocol):
 
 
 def covariances_by_moment(moment: Callable, weight: Tensor, bins: int, mics: int) -> Tensor:
-    """Weighted covariances, folded, as the moment(W, weight) of filters that pick one channel each."""
+    """Weighted covariances, folded, as moments of filters that pick one channel each."""
     eye = torch.eye(mics, dtype=torch.complex64, device=weight.device).expand(
         len(weight), bins, -1, -1
     )

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ..checks import check_count, check_sources
-from ..linalg import inverse_root, norm2
+from ..linalg import abs2, dot, inverse_root, norm2, unit
 from ..ops.scan import each_bin
 from ..priors import Gauss
 from ..rules import Memory, Rate
@@ -20,7 +20,7 @@ class AuxIVA(Separator):
     Args:
         n_src: The number of outputs, by default one per microphone. What is left over is taken to
             be steady noise.
-        prior: `Gauss()` by default.
+        prior: `Gauss(floor=1e-3)` by default.
 
     `Separator` describes the other arguments.
     """
@@ -29,18 +29,17 @@ class AuxIVA(Separator):
 
     def __init__(
         self,
-        n_iter: int = 30,
+        n_iter: int = 40,
         tol: float | None = None,
         *,
         n_src: int | None = None,
         prior: nn.Module | None = None,
         reference: int | None = None,
-        start_filter: str = "delay_and_sum",
         balance: float = 0.5,
         screen: bool = True,
     ) -> None:
-        prior = Gauss() if prior is None else prior
-        super().__init__(n_iter, tol, prior, None, reference, start_filter, balance, screen)
+        prior = Gauss(1e-3) if prior is None else prior
+        super().__init__(n_iter, tol, prior, None, reference, "delay_and_sum", balance, screen)
         self.n_src = None if n_src is None else check_count(n_src, "n_src", least=1)
 
     def sources(self, mics: int) -> int:
@@ -48,11 +47,13 @@ class AuxIVA(Separator):
 
     def iteration(self, mixture: Mixture, *settings: Tensor) -> Iteration:
         weighting = Weighting(self.prior, mixture.frames, mixture.absence)
-        rows = starting_rows(mixture)
-        # Rows that a missing channel left empty go last.
-        order = (norm2(rows.detach()) == 0).byte().argsort(dim=2, stable=True)
-        start = rows.take_along_dim(order[:, :, : self.sources(rows.shape[3])], 2)
-        start = start.to(mixture.frames.dtype)
+        sources = self.sources(mixture.colour.shape[3])
+        aimed = mixture.aimed or sources == 1
+        # Starting each source as one microphone favours the same talker in every bin.
+        rows = (
+            starting_rows(mixture) if aimed else unit(mixture.colour) * (norm2(mixture.whiten) > 0)
+        )
+        start = _sorted(rows, norm2(rows) > 0)[:, :, :sources].to(mixture.frames.dtype)
         level = mixture.level.to(start.real.dtype) ** 2
 
         def step(W: Tensor, memory: Memory, _: Rate) -> tuple[Tensor, Memory, Tensor]:
@@ -61,4 +62,14 @@ class AuxIVA(Separator):
             new = new * inverse_root((level * norm2(new)).mean(1, keepdim=True))
             return new, memory, new - W
 
-        return Iteration(start, (), repeated(step), rows=lambda W: W)
+        def in_order(W: Tensor) -> Tensor:
+            """By their share in the start's output, which puts a talker in front first."""
+            shares = abs2(dot(unit(W), unit(mixture.start @ mixture.colour).to(W.dtype)))
+            return W if aimed else _sorted(W, (level * shares).sum(1, keepdim=True))
+
+        return Iteration(start, (), repeated(step), in_order)
+
+
+def _sorted(rows: Tensor, keys: Tensor) -> Tensor:
+    """Largest key first."""
+    return rows.take_along_dim(keys.float().argsort(dim=2, descending=True, stable=True), 2)

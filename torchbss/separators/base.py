@@ -28,7 +28,7 @@ from ..rules import Rate
 from .fit import Fit, History, Status
 from .groups import in_groups
 from .loop import Iteration, iterate
-from .mixture import Aim, Mixture, analyse
+from .mixture import Aim, AimKind, Mixture, analyse
 from .postfilter import postfilter
 from .scaling import minimal_distortion, or_reference
 from .whitening import whiten
@@ -132,7 +132,7 @@ class Separator(nn.Module):
         check_reference(self.reference or 0, X.shape[2])
         aim = _aim(X, cue, start, sample_rate)
         inputs = X, check_lengths(lengths, X, "frame"), aim.steering, aim.presence
-        fit = partial(self._fit, history, postfilter, aim.cued)
+        fit = partial(self._fit, history, postfilter, aim.kind)
         return in_groups(fit, X[0].nbytes, *inputs, *self.settings(X, sample_rate, **keywords))
 
     def extra_repr(self) -> str:
@@ -149,7 +149,7 @@ class Separator(nn.Module):
         self,
         keep: bool,
         with_gains: bool,
-        cued: bool,
+        kind: AimKind,
         X: Tensor,
         lengths: Tensor,
         steering: Tensor,
@@ -157,13 +157,9 @@ class Separator(nn.Module):
         *settings: Tensor,
     ) -> Fit:
         # Two channels that have nothing in common may be two talkers, one to a channel.
-        voters = 2 if self.sources(X.shape[2]) == 1 else 3
-        found, mpdr = (
-            whiten(X, lengths, voters if self.screen else None),
-            self.start_filter == "mpdr",
-        )
-        mixture = analyse(found, Aim(steering, cued, presence), self.reference, mpdr, self.balance)
-        del found  # Its frames may be the only other copy of the data.
+        voters = (2 if self.sources(X.shape[2]) == 1 else 3) if self.screen else None
+        aim, mpdr = Aim(steering, presence, kind), self.start_filter == "mpdr"
+        mixture = analyse(whiten(X, lengths, voters), aim, self.reference, mpdr, self.balance)
         iteration = self.iteration(mixture, *settings)
         outcome = iterate(iteration, self._rates(), self.tol, keep)
 
@@ -197,13 +193,15 @@ def _aim(X: Tensor, cue: Cue | None, start: Tensor | None, sample_rate: float | 
     if cue is not None and not isinstance(cue, Activity | Mask):
         if start is not None:
             raise ValueError("give either a cue or a start, not both")
-        return Aim(steering_of(cue, X, sample_rate), True, None)
+        return Aim(steering_of(cue, X, sample_rate), None, "direction")
     vector = X.new_ones(()) if start is None else torch.as_tensor(start, device=X.device)
     if start is not None and not vector.isfinite().all():
         raise ValueError("start holds NaN or infinity")
     batch, bins, mics, _ = X.shape
     vector = check_broadcast(vector, "start", batch=batch, freq=bins, mic=mics)
-    return Aim(vector, False, None if cue is None else presence_of(cue, X))
+    if cue is None:
+        return Aim(vector, None, "nothing" if start is None else "start")
+    return Aim(vector, presence_of(cue, X), "presence")
 
 
 def _stack(residuals: list[Tensor], like: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Finding channels that crackle, click or drop out.
 
-Such a fault is the least steady thing in a recording, so blind extraction would return it. A healthy
-microphone may be quiet, far off or turned away, but what happens at it also happens at the others.
+Such a fault is the least steady thing in a recording, so blind extraction would return it. A
+healthy microphone may be quiet, far off or turned away, but what happens there reaches the others.
 """
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..linalg import diagonal, identity_like, inverse_root, unit
 from ..ops import Frames, valid
 
-LEAST_FRAMES, LEAST_BINS = 32, 32  # With fewer, chance alone looks like a fault.
+LEAST_FRAMES, LEAST_BINS = 16, 32  # With fewer, chance alone looks like a fault.
 QUIET = 1e-3  # Powers this far under their mean are not told apart.
 
 # A burst is a rise in what the other channels cannot predict of a channel.
@@ -32,26 +32,29 @@ def broken_channels(frames: Frames, C: Tensor, D: Tensor, live: Tensor, least: i
     """
     if frames.bins < LEAST_BINS or live.shape[1] < least:
         return torch.zeros_like(live)
-    unpredicted, heard = _envelopes(frames, C, D).split(live.shape[1], 1)
-    counted = valid(frames.lengths, heard.shape[2])[:, None] & live[..., None]
-    counted &= (heard * counted).sum(1, keepdim=True) > 0  # Digital silence says nothing.
-    unpredicted, heard = (
-        torch.where(counted, 10 * (power + QUIET).log10(), torch.nan)
-        for power in (unpredicted, heard)
+    # Neighbouring frames overlap, so every second one tells as much.
+    powers = _envelopes(frames, C, D)[..., ::2].unflatten(1, (2, -1)).transpose(0, 1).contiguous()
+    counted = valid((frames.lengths + 1) // 2, powers.shape[3])[:, None] & live[..., None]
+    counted &= (powers[1] * counted).sum(1, keepdim=True) > 0  # Digital silence says nothing.
+    levels = torch.where(counted, 10 * (powers + QUIET).log10(), torch.nan)
+    gaps, centred = (
+        _against_the_others(levels),
+        (levels - levels.nanmean(3, keepdim=True)).nan_to_num(),
     )
-    count, bursting = live.sum(1, keepdim=True), _bursts(unpredicted, heard)
+
+    count, bursting = live.sum(1, keepdim=True), _bursts(gaps[0], *unit(centred))
     # It takes a majority to call a channel broken. Of a pair, blame the less steady.
-    spread = _centred(unpredicted).square().sum(2)
+    spread = centred[0].square().sum(2)
     bursting &= torch.where(
         count > 2, 2 * bursting.sum(1, keepdim=True) < count, spread == spread.amax(1, keepdim=True)
     )
-    broken = bursting | _dropouts(heard)
+    broken = bursting | _dropouts(gaps[1], levels[1])
     enough = (counted.sum(2) >= LEAST_FRAMES) & (count >= least)
     return broken & enough & (broken.sum(1, keepdim=True) < count)
 
 
 def _envelopes(frames: Frames, C: Tensor, D: Tensor) -> Tensor:
-    """Per channel the power that the others cannot predict, then its whole power. Each averages one."""
+    """Per channel what the others cannot predict, then all of it, as powers with a mean of one."""
     power = diagonal(C)[..., None]
     emphasis = (power * inverse_root(power.sum(1, keepdim=True)) ** 2).mean(2, keepdim=True).sqrt()
     emphasis = emphasis * inverse_root(emphasis.sum(1, keepdim=True)) ** 2
@@ -60,30 +63,25 @@ def _envelopes(frames: Frames, C: Tensor, D: Tensor) -> Tensor:
 
 
 def _against_the_others(levels: Tensor) -> Tensor:
-    """Levels (batch, mic, frame) less the median of the other channels, and less the usual gap."""
-    mics = levels.shape[1]
-    others = (torch.arange(mics)[:, None] + torch.arange(1, mics)) % mics
-    gap = levels - levels[:, others.to(levels.device)].nanmedian(2).values
+    """Levels (..., mic, frame) less the median of the other channels, and less the usual gap."""
+    mics = torch.arange(levels.shape[-2], device=levels.device)
+    others = (mics[:, None] + mics[1:]) % len(mics)
+    gap = levels - levels.mT[..., others].nanmedian(-1).values.mT
     return gap - _median(gap)
 
 
-def _bursts(unpredicted: Tensor, heard: Tensor) -> Tensor:
-    excess = (_against_the_others(unpredicted) - RISE).clamp_min(0).nanmean(2)
-    correlation = (unit(_centred(unpredicted))[:, :, None] * unit(_centred(heard))[:, None]).sum(3)
+def _bursts(gap: Tensor, unpredicted: Tensor, heard: Tensor) -> Tensor:
+    """The last two have a mean of zero and a norm of one."""
+    correlation = (unpredicted[:, :, None] * heard[:, None]).sum(3)
     shared = (correlation * (1 - identity_like(correlation))).amax(2)
-    return (excess > BURSTS) & (shared < SHARED)
+    return ((gap - RISE).clamp_min(0).nanmean(2) > BURSTS) & (shared < SHARED)
 
 
-def _dropouts(heard: Tensor) -> Tensor:
-    gap = _against_the_others(heard)
+def _dropouts(gap: Tensor, heard: Tensor) -> Tensor:
     depth = torch.minimum(-gap, _median(heard) - heard)
     dips = (depth > DIP + SPREADS * _median(gap.abs())).sum(2)
-    return dips >= (RARE * heard.isfinite().sum(2)).clamp_min(2)
+    return dips >= RARE * heard.isfinite().sum(2)
 
 
 def _median(levels: Tensor) -> Tensor:
-    return levels.nanmedian(2, keepdim=True).values
-
-
-def _centred(levels: Tensor) -> Tensor:
-    return (levels - levels.nanmean(2, keepdim=True)).nan_to_num()
+    return levels.nanmedian(-1, keepdim=True).values

@@ -6,7 +6,7 @@ from the recording (a dead or repeated channel, an empty band) is exactly zero.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ class Mixture:
     steering: Tensor  # the starting mixing vector as a row, aᴴ; (batch, freq, 1, mic)
     start: Tensor  # the starting filter on the microphones, with wᴴa = 1
     image: Tensor  # the filter on D x that gives the reference microphone
+    aimed: bool  # whether the caller said whom to put first
     absence: Tensor | None  # a cue's weights for the first source; see `Weighting`
     reference: Tensor  # (batch,)
     dropped: Tensor  # (batch, mic)
@@ -45,12 +46,15 @@ class Mixture:
         return covariances * inverse_root(self.level[..., None].to(covariances.dtype) ** 2) ** 2
 
 
+AimKind = Literal["nothing", "start", "direction", "presence"]
+
+
 class Aim(NamedTuple):
     """What is known about the target."""
 
     steering: Tensor  # mixing vectors to start from, (batch, freq, mic)
-    cued: bool  # whether to hold to them as well
     presence: Tensor | None  # (batch, freq or 1, 1, frame)
+    kind: AimKind  # what the caller gave
 
 
 def analyse(
@@ -68,7 +72,9 @@ def analyse(
 
     # Only the direction counts: every start gets the norm of a vector of ones.
     steering = mics**0.5 * unit((aim.steering.conj() * live[:, None])[:, :, None].to(L.dtype))
-    presence = presence_along(steering, frames, C, live) if aim.cued else aim.presence
+    presence = (
+        presence_along(steering, frames, C, live) if aim.kind == "direction" else aim.presence
+    )
     absence = None if presence is None else absence_from(presence, frames.lengths)
     start = _distortionless(steering @ D.mH) @ D if mpdr else _distortionless(steering)
     cancelled = norm2(start @ L) <= CANCELLED * norm2(image)
@@ -76,7 +82,10 @@ def analyse(
     level = _level(norm2(start @ L), balance)
 
     white = frames.project((level * D).to(frames.dtype), last_use=True)
-    mixture = Mixture(white, L, D, level, steering, start, image, absence, chosen, dropped, status)
+    aimed = aim.kind != "nothing"
+    mixture = Mixture(
+        white, L, D, level, steering, start, image, aimed, absence, chosen, dropped, status
+    )
     return mixture if aim.presence is None else _started_from_absence(mixture)
 
 

@@ -14,10 +14,9 @@ OVERSHOOT = 1.6
 LEAST_GAIN = 0.3  # Lower takes out more noise, but recognisers mind the holes.
 TINY = 1e-10
 
-# A recording passes unchanged if its pauses are quiet. For the deepest ones, and for the many
-# shallow ones that would show a noise that comes and goes: the output power that counts as a pause,
-# and the levels in dB from which the recording starts to pass and passes fully.
-CLEAN = (1e-3, -12.0, -17.0), (0.2, -4.0, -6.0)
+# A recording passes unchanged if it is clean by two measures. Each goes from not at all to fully.
+PAUSE_DB = -11.0, -15.0  # the level in the talker's deepest pauses, against the mean
+COHERENCE = 0.84, 0.9  # between the microphones, which shows a noise that comes and goes
 
 
 def postfilter(rows: Tensor, Y: Tensor, mixture: Mixture) -> Tensor:
@@ -43,20 +42,24 @@ def postfilter(rows: Tensor, Y: Tensor, mixture: Mixture) -> Tensor:
 
 
 def _unless_clean(Y: Tensor, pooled: Tensor, sounding: Tensor, mixture: Mixture) -> Tensor:
-    """Fade to the reference microphone as the noise vanishes, when filters only take out speech."""
+    """Fade to the reference microphone as the noise vanishes: a filter would only remove speech."""
     frames, image = mixture.frames, mixture.image
     heard = frames.power(unit(image).to(Y.dtype), pooled=True)
 
     def mean(weight: Tensor) -> Tensor:
         return (weight * heard).sum(3, keepdim=True) / (weight.sum(3, keepdim=True) + TINY) + TINY
 
-    clean = torch.ones_like(heard[..., :1])
-    for pause, first, full in CLEAN:
-        level = 10 * torch.log10(mean(sounding / (pooled + pause) ** 2) / mean(sounding))
-        STAT.append(float(level))
-        clean = clean * ((level - first) / (full - first)).clamp(0, 1)
+    in_pauses = 10 * torch.log10(mean(sounding / (pooled + FLOOR / 10) ** 2) / mean(sounding))
+    channels = unit(mixture.colour.to(Y.dtype)) * ~mixture.dropped[:, None, :, None]
+    pairs = (~mixture.dropped).sum(1).view(-1, 1, 1, 1) ** 2
+    coherence = abs2(channels @ channels.mH).sum((2, 3), keepdim=True) / pairs.clamp_min(1)
+    coherence = (mixture.level.to(heard.dtype) ** 2 * coherence).mean(1, keepdim=True)
+    clean = _ramp(in_pauses, *PAUSE_DB) * _ramp(coherence, *COHERENCE)
     if not clean.any():
         return Y
     reference = frames.project((image * inverse_root(mixture.level**2)).to(Y.dtype)).spectra()
     return Y + clean * (reference - Y)
-STAT=[]
+
+
+def _ramp(value: Tensor, first: float, full: float) -> Tensor:
+    return ((value - first) / (full - first)).clamp(0, 1)

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..linalg import abs2, diagonal, fold, norm2, solve_positive, unfold
+from ..linalg import abs2, diagonal, norm2, solve_positive, unfold
 
 TINY = 1e-12
 LOADING = 1e-6  # of a weighted covariance of white data, against rounding
-SQUARINGS = 7
+SQUARINGS = 6
 
 
 def identity(like: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def _definite(folded: Tensor) -> Tensor:
 
 
 def project_each(W: Tensor, V: Tensor) -> Tensor:
-    """A projection for each row of W in turn, on white data. V is (..., source, mic, mic), folded."""
+    """A projection for each row of W in turn, on white data. V holds their covariances, folded."""
     A, rows = mixing(W, W), []
     for k in range(W.shape[2]):
         w, A = project(_definite(V[:, :, k]), A, k)
@@ -57,15 +57,15 @@ def project_each(W: Tensor, V: Tensor) -> Tensor:
 
 
 def quietest(v: Tensor, V: Tensor) -> Tensor:
-    """The unit row with the least v V vᴴ, by inverse iteration from v. V is as for `project_each`.
+    """The unit row with the least v V vᴴ / v C vᴴ, by inverse iteration from v.
 
-    Squaring makes many steps of few. Where two eigenvalues tie, v keeps its mix of them, so unlike
-    an eigendecomposition this has a bounded gradient.
+    V holds that matrix, folded, and then C unless it is the identity. Squaring makes many steps of
+    few. Where two eigenvalues tie, v keeps its mix of them, so its gradient stays bounded.
     """
-    power = solve_positive(_definite(V[:, :, 0]), identity(V) + 0 * v)
+    C = unfold(V[:, :, 1]) if V.shape[2] > 1 else identity(V) + 0 * v
+    power = solve_positive(_definite(V[:, :, 0]), C)
     for _ in range(SQUARINGS):
-        power = fold(power)
-        power = unfold(power / mean_diagonal(power))
+        power = power * (norm2(power).sum(2, keepdim=True) + TINY**2).rsqrt()
         power = power @ power
-    found = v @ unfold(fold(power))
+    found = v @ power.mH
     return found * (norm2(found) + TINY**2).rsqrt()

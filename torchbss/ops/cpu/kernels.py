@@ -21,6 +21,8 @@ from .simd import (
     accumulate,
     broadcast,
     conj,
+    fetch_by_bin,
+    fetch_by_frame,
     load,
     real,
     store,
@@ -94,27 +96,29 @@ def _weight(G: Array, b: int, run: int, block: int, s: int) -> Array:
     return load(G, (b, run, min(block, G.shape[2] - 1), s))
 
 
-@inline
-def _copy(source: Array, tile: Array, lanes: int, frames: int) -> None:
-    for t in range(frames):
-        for f in range(lanes):
-            tile[0, t, f], tile[1, t, f] = source[f, t].real, source[f, t].imag
-
-
 @task
 def _pack(k: int, spans: Array, lengths: Array, X: Array, Z: Array) -> None:
     b, first, end = spans[k]
-    for block in range(Z.shape[2]):
-        lanes = min(LANES, X.shape[1] - block * LANES)
-        for m in range(Z.shape[3]):
-            for run in range(first, end):
+    # Follow the source through memory: by frames if its bins are adjacent, and else by bins.
+    together = 1 if X.strides[1] == X.itemsize else end - first + 1
+    for start in range(first, end, together):
+        for block, m in np.ndindex(Z.shape[2], Z.shape[3]):
+            lanes = min(LANES, X.shape[1] - block * LANES)
+            for run in range(start, min(start + together, end)):
                 frames = min(FRAMES, lengths[b] - run * FRAMES)
-                source = X[b, block * LANES :, m, run * FRAMES :]
-                if lanes == LANES and frames == FRAMES:  # constant bounds, so it is unrolled
-                    _copy(source, Z[b, run, block, m], LANES, FRAMES)
+                whole, corner = (
+                    lanes == LANES and frames == FRAMES,
+                    (b, block * LANES, m, run * FRAMES),
+                )
+                if whole and X.strides[1] == X.itemsize:
+                    store(Z, (b, run, block, m), fetch_by_frame(X, corner))
+                elif whole and X.strides[3] == X.itemsize:
+                    store(Z, (b, run, block, m), fetch_by_bin(X, corner))
                 else:
                     store(Z, (b, run, block, m), zeros())
-                    _copy(source, Z[b, run, block, m], lanes, frames)
+                    for t, f in np.ndindex(max(frames, 0), lanes):
+                        x = X[b, block * LANES + f, m, run * FRAMES + t]
+                        Z[b, run, block, m, 0, t, f], Z[b, run, block, m, 1, t, f] = x.real, x.imag
 
 
 @task
@@ -132,12 +136,12 @@ def _unpack(k: int, spans: Array, lengths: Array, Z: Array, X: Array) -> None:
 def _correlate(k: int, spans: Array, Y: Array, Z: Array, lower: bool, sums: Array) -> None:
     b, first, end = spans[k]
     sums[k] = 0
-    for run in range(first, end):
-        for block in range(Z.shape[2]):
+    for block in range(Z.shape[2]):  # outermost, so that its sums stay in the first cache
+        for run in range(first, end):
             for s in range(Y.shape[3]):
+                y = widen(load(Y, (b, run, block, s)))
                 for m in range(s + 1 if lower else Z.shape[3]):
-                    y, x = load(Y, (b, run, block, s)), load(Z, (b, run, block, m))
-                    accumulate(sums, (k, block, s, m), widen(y) * conj(widen(x)))
+                    accumulate(sums, (k, block, s, m), y * conj(widen(load(Z, (b, run, block, m)))))
 
 
 @task

@@ -56,9 +56,9 @@ class Code:
     def neg(self, a: ir.Value) -> ir.Value:
         return self.builder.fneg(a, flags=FLAGS)
 
-    def pick(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    def pick(self, vector: ir.Value, lanes: Sequence[int], more: ir.Value = None) -> ir.Value:
         mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), list(lanes))
-        return self.builder.shuffle_vector(vector, vector, mask)
+        return self.builder.shuffle_vector(vector, more or vector, mask)
 
     def pointers(self, array: ir.Value, index: ir.Value, size: int, parts: int) -> Parts:
         """The addresses of `parts` consecutive vectors, starting at array[index]."""
@@ -66,7 +66,8 @@ class Code:
         leading = cgutils.unpack_tuple(self.builder, index)
         full = leading + [cgutils.intp_t(0)] * (len(view.shape.type) - len(leading))
         first = cgutils.get_item_pointer(self.context, self.builder, self.array, view, full)
-        vector = ir.VectorType(first.type.pointee, size)
+        is_double = self.array.dtype == types.float64  # type: ignore[union-attr]
+        vector = ir.VectorType(ir.DoubleType() if is_double else ir.FloatType(), size)
         first = self.builder.bitcast(first, vector.as_pointer())
         return [self.builder.gep(first, [cgutils.intp_t(k)]) for k in range(parts)]
 
@@ -99,6 +100,37 @@ def load(_: Any, array: types.Array, index: Index) -> Any:
     """The tile array[index]: complex if three axes remain, real if two."""
     tile = Tile(array.ndim - len(index) - 1)
     return _lower(tile, (array, index), lambda code, a, i: code.read(a, i, SIZE, tile.parts))
+
+
+def _fetch(adjacent: int) -> Any:
+    """Make a function that reads a tile from complex64 (batch, freq, mic, frame), from an index on.
+
+    The numbers along axis `adjacent`, which is freq or frame, must follow each other in memory.
+    """
+    across, (count, size) = 4 - adjacent, (FRAMES, LANES) if adjacent == 1 else (LANES, FRAMES)
+    places = [
+        t * LANES + f if adjacent == 1 else f * FRAMES + t
+        for t in range(FRAMES)
+        for f in range(LANES)
+    ]
+
+    def body(code: Code, array: ir.Value, index: ir.Value) -> Parts:
+        builder = code.builder
+        rows: list[ir.Value] = []
+        for k in range(count):
+            place = builder.add(builder.extract_value(index, across), cgutils.intp_t(k))
+            rows += code.read(array, builder.insert_value(index, place, across), 2 * size, 1)
+        while len(rows) > 1:
+            rows = [
+                code.pick(a, range(2 * a.type.count), b)
+                for a, b in zip(rows[::2], rows[1::2], strict=True)
+            ]
+        return [code.pick(rows[0], [2 * place + part for place in places]) for part in (0, 1)]
+
+    return intrinsic(lambda _, array, index: _lower(COMPLEX, (array, index), body))
+
+
+fetch_by_frame, fetch_by_bin = _fetch(adjacent=1), _fetch(adjacent=3)
 
 
 @intrinsic

@@ -14,7 +14,7 @@ from ...checks import (
     check_spectra,
     plain_settings,
 )
-from ...cues import Direction, steering_of
+from ...cues import Cue, steering_of
 from ...eager import eager
 from ...linalg import abs2, dot, precise, unit
 from ...ops.scan import loop, scan
@@ -63,7 +63,7 @@ class OnlineSeparator(nn.Module):
         self,
         X: Tensor,
         state: OnlineState | None = None,
-        cue: Direction | Tensor | None = None,
+        cue: Cue | None = None,
         *,
         sample_rate: float | None = None,
     ) -> tuple[Tensor, OnlineState]:

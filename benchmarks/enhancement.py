@@ -1,0 +1,146 @@
+"""Score the front ends on a folder of scenes.
+
+    python -m benchmarks.enhancement SCENES [--wer] [--variants] [--cues] [--noise DB]
+
+A scene is NAME.npz with `images` (source, mic, sample), the target first, whose sum is the
+recording; `rate`; and for --wer the target's words as `text`. Needs fast_bss_eval and torchiva, and
+for --wer transformers.
+"""
+
+import argparse
+from functools import cache
+from pathlib import Path
+
+import fast_bss_eval
+import numpy as np
+import torch
+from torch.nn.functional import avg_pool1d
+from torchaudio.functional import edit_distance
+
+from torchbss import FIVE, OGIVE, WPE, AuxIVA, FrontEnd, StreamingFrontEnd, priors
+from torchbss.cues import Activity, Direction
+from torchbss.data.scenes import TABLET
+
+from .peers import torchiva_chain
+
+RECOGNISER = "facebook/wav2vec2-base-960h"
+AHEAD = Direction(TABLET, [0, 1, 0])
+
+
+def activity(images, rate):
+    """Per 100 ms, whether the target is within 20 dB of its mean power."""
+    power = avg_pool1d(images[0, :1] ** 2, rate // 10, ceil_mode=True)
+    return Activity(power > power.mean() / 100, rate=10)
+
+
+def batch(separator=None, cue=lambda images, rate: None, **options):
+    def run(images, rate):
+        return FrontEnd(separator, rate, **options)(images.sum(0)[None], cue=cue(images, rate))
+
+    return run
+
+
+def streamed(images, rate):
+    stream = StreamingFrontEnd(sample_rate=rate)
+    y, state = stream(images.sum(0)[None], cue=AHEAD)
+    return torch.cat([y, stream.flush(state)], 2)
+
+
+BASELINES = {
+    "Microphone 0": lambda images, rate: images.sum(0)[None],
+    "torchiva's FIVE": lambda images, rate: torchiva_chain(images.sum(0)[None]),
+    "FrontEnd()": batch(),
+}
+VARIANTS = {
+    "No post-filter": batch(postfilter=False),
+    "Steady background": batch(FIVE(background="steady")),
+    "Neither": batch(FIVE(background="steady"), postfilter=False),
+    "Smoothed prior": batch(FIVE(prior=priors.Smoothed())),
+    "LowRank prior": batch(FIVE(prior=priors.LowRank())),
+    "With WPE": batch(dereverb=WPE()),
+    "OGIVE()": batch(OGIVE()),
+}
+CUED = {
+    f"{name}, {kind}": batch(separator, cue)
+    for name, separator in (
+        ("FrontEnd()", None),
+        ("OGIVE()", OGIVE()),
+        ("AuxIVA(n_src=2)", AuxIVA(n_src=2)),
+    )
+    for kind, cue in (("direction", lambda *_: AHEAD), ("activity", activity))
+} | {"StreamingFrontEnd(), direction, from second 2": streamed}
+
+
+@cache
+def recogniser():
+    from transformers import AutoModelForCTC, AutoProcessor
+
+    return AutoModelForCTC.from_pretrained(RECOGNISER), AutoProcessor.from_pretrained(RECOGNISER)
+
+
+def word_errors(wave, rate, text):
+    model, processor = recogniser()
+    logits = model(**processor(wave.numpy(), sampling_rate=rate, return_tensors="pt")).logits
+    return edit_distance(processor.decode(logits[0].argmax(-1)).split(), text.upper().split())
+
+
+def sdr(references, output):
+    pairs = (
+        fast_bss_eval.sdr(x[None], output.double().numpy()[None], clamp_db=60)
+        for x in references.double().numpy()
+    )
+    return max(pairs)[0]
+
+
+@torch.inference_mode()
+def score(run, paths, args):
+    ratios, errors, words = [], 0, 0
+    for path in paths:
+        with np.load(path) as scene:
+            images, rate, text = (
+                torch.from_numpy(scene["images"]).float(),
+                int(scene["rate"]),
+                str(scene.get("text")),
+            )
+        images[1:] *= 10 ** (args.noise / 20)
+        output, start = run(images, rate)[0, 0], 2 * rate * (run is streamed)
+        ratios.append(sdr(images[0, : None if args.any_reference else 1, start:], output[start:]))
+        if args.wer:
+            errors, words = errors + word_errors(output, rate, text), words + len(text.split())
+    above = f"{sum(ratio > 3 for ratio in ratios)} of {len(ratios)}"
+    return (
+        f"{np.mean(ratios):.2f}",
+        f"{min(ratios):.2f}",
+        above,
+        f"{100 * errors / words:.1f}" if words else "",
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("scenes", type=Path)
+    parser.add_argument("--wer", action="store_true", help=f"also recognise, with {RECOGNISER}")
+    parser.add_argument("--variants", action="store_true", help="also change one option at a time")
+    parser.add_argument(
+        "--cues", action="store_true", help="for a talker in front of the CHiME tablet"
+    )
+    parser.add_argument("--noise", type=float, default=0, help="a gain in dB on all but the target")
+    parser.add_argument(
+        "--any-reference", action="store_true", help="score against the best microphone"
+    )
+    args = parser.parse_args()
+    if not (paths := sorted(args.scenes.glob("*.npz"))):
+        parser.error(f"{args.scenes} has no NAME.npz scenes")
+    print(
+        f"{len(paths)} scenes\n\n| | SDR, dB | Worst | Above 3 dB | WER, % |\n|---|--:|--:|--:|--:|"
+    )
+    for name, run in (
+        BASELINES | (VARIANTS if args.variants else {}) | (CUED if args.cues else {})
+    ).items():
+        print(f"| {name} |", " | ".join(score(run, paths, args)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+_target_: torchbss.AuxIVA
+n_iter: 40
+tol: null
+n_src: null # one per microphone
+reference: null # the first good microphone
+balance: 0.5
+screen: true
