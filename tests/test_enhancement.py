@@ -28,13 +28,13 @@ def scene():
 
 
 @cache
-def rivals(mics=tuple(map(tuple, TABLET))):
+def rivals(mics=None):
     """Two equally loud talkers, in front and to the right."""
     images = []
     for name, place in (("talker", [0, 1, 0]), ("background", [0.87, 0.5, 0])):
         speech = audio.read(SPEECH / f"synthetic_{name}.flac").wave[0, :SAMPLES]
         response = impulse_response(
-            ROOM, MIDDLE + torch.tensor(place), MIDDLE + torch.tensor(mics), 0.2, 16000
+            ROOM, MIDDLE + torch.tensor(place), MIDDLE + torch.tensor(mics or TABLET), 0.2, 16000
         )
         images.append(0.02 * (image := convolve(speech, response)) / image.std())
     return torch.stack(images)
@@ -98,9 +98,16 @@ def test_healthy_microphones_are_kept():
     ears = rivals()[:, [0, 2]] * torch.tensor([[1, 0.25], [0.25, 1]])[..., None]
     backward = scene().clone()
     backward[0, 1] = 0.1 * convolve(backward[0, 1], 0.7 ** torch.arange(20))
-    for wave in (far, ears.sum(0), backward.sum(0), scene()[0]):
+    phone = scene()[1, :2] + scene()[0, :2] * torch.tensor([[2], [0.1]])
+    for wave in (far, ears.sum(0), backward.sum(0), scene()[0], phone):
         assert FrontEnd().estimate(wave[None] + 1e-5 * torch.randn(wave.shape)).status == Status.OK
     assert FrontEnd(AuxIVA(1)).estimate(rivals()[None, :, 0]).status == Status.OK  # a phone call
+
+
+def test_dry_mixtures_of_abrupt_noises_seldom_look_broken():
+    loudness = torch.rand(40, 4, 32).repeat_interleave(1000, 2)
+    wave = torch.randn(40, 4, 4) @ (loudness * torch.randn_like(loudness))
+    assert FrontEnd(FIVE(0)).estimate(wave).dropped.sum() <= 4
 
 
 def cue_for(kind, talker, stft):
@@ -211,9 +218,8 @@ def test_cues_on_the_command_line(cue, tmp_path, monkeypatch):
     if cue == "direction":
         arguments = ["array=chime_tablet", "cue.towards=[0.87,0.5,0]"]
     elif cue == "activity":
-        arguments = [
-            f"cue.segments={[[k / 20, (k + 1) / 20] for k in given.values[0].nonzero()[:, 0].tolist()]}"
-        ]
+        spoken = given.values[0].nonzero()[:, 0].tolist()
+        arguments = [f"cue.segments={[[k / 20, (k + 1) / 20] for k in spoken]}"]
     else:
         np.save("cue.npy", (given.values[0] if cue == "mask" else given).numpy())
         arguments = [f"--{cue}", "cue.npy"]

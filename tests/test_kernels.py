@@ -203,6 +203,7 @@ def test_front_end_on_the_gpu(separator, dtype):
     wave = torch.randn(3, 4, 4) @ (
         torch.randn(3, 4, 16000) * torch.rand(3, 4, 16).repeat_interleave(1000, 2)
     )
+    wave += 0.3 * torch.randn_like(wave)
     wave[1, 2], wave[2, 0, 5] = 0, torch.nan
     front, lengths = FrontEnd(separator(10)), torch.tensor([16000, 9000, 500])
     with torch.autocast("cuda", dtype):

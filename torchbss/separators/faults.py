@@ -7,16 +7,20 @@ healthy microphone may be quiet, far off or turned away, but what happens there 
 import torch
 from torch import Tensor
 
-from ..linalg import diagonal, identity_like, inverse_root, unit
+from ..linalg import diagonal, dot, identity_like, inverse_root, norm2, unit
 from ..ops import Frames, valid
 
+STRIDE = 2  # Neighbouring frames overlap, so every second one tells as much.
 LEAST_FRAMES, LEAST_BINS = 16, 32  # With fewer, chance alone looks like a fault.
 QUIET = 1e-3  # Powers this far under their mean are not told apart.
+AGREE = 2.0  # dB between two other channels, for them to bear witness
 
 # A burst is a rise in what the other channels cannot predict of a channel.
 RISE = 3.0  # dB over their own such rise
 BURSTS = 0.1  # the mean excess over that, in dB, from which a channel is suspect
-SHARED = 0.5  # its correlation with the loudness at some other channel, if the source is real
+SHARED = 0.5  # A real source correlates more with the loudness at some other channel,
+COHERENT = 1.6  # and with the other channels' waveforms, as a multiple of chance,
+SMOOTH = 0.3  # and with its own past, which counts where there are no witnesses.
 
 # A dropout is a dip that neither the other channels nor the channel's usual spread explain.
 DIP = 6.0  # dB
@@ -32,34 +36,36 @@ def broken_channels(frames: Frames, C: Tensor, D: Tensor, live: Tensor, least: i
     """
     if frames.bins < LEAST_BINS or live.shape[1] < least:
         return torch.zeros_like(live)
-    # Neighbouring frames overlap, so every second one tells as much.
-    powers = _envelopes(frames, C, D)[..., ::2].unflatten(1, (2, -1)).transpose(0, 1).contiguous()
-    counted = valid((frames.lengths + 1) // 2, powers.shape[3])[:, None] & live[..., None]
+    power = diagonal(C)[..., None]
+    emphasis = (power * inverse_root(power.sum(1, keepdim=True)) ** 2).mean(2, keepdim=True).sqrt()
+    emphasis = emphasis * inverse_root(emphasis.sum(1, keepdim=True)) ** 2
+    # Per channel, what the others cannot predict and then all of it, as powers with a mean of one.
+    rows = torch.cat([unit(D.mH) @ D, identity_like(C) * inverse_root(power)], 2)
+    both = frames.power((rows * emphasis.sqrt()).to(frames.dtype), pooled=True)[:, 0]
+    powers = torch.stack(both[..., ::STRIDE].chunk(2, 1))
+
+    counted = valid(frames.lengths, both.shape[2])[:, None, ::STRIDE] & live[..., None]
     counted &= (powers[1] * counted).sum(1, keepdim=True) > 0  # Digital silence says nothing.
     levels = torch.where(counted, 10 * (powers + QUIET).log10(), torch.nan)
-    gaps, centred = (
-        _against_the_others(levels),
-        (levels - levels.nanmean(3, keepdim=True)).nan_to_num(),
-    )
+    gaps = _against_the_others(levels)
+    centred = (levels - levels.nanmean(3, keepdim=True)).nan_to_num()
+    excess = (gaps[0] - RISE).clamp_min(0)
+    bursting = (excess.nanmean(2) > BURSTS) & (_shared(*unit(centred)) < SHARED)
+    dipping, count = _dropouts(gaps[1], levels[1]), live.sum(1, keepdim=True)
+    if not (bursting | dipping).any():
+        return bursting
 
-    count, bursting = live.sum(1, keepdim=True), _bursts(gaps[0], *unit(centred))
-    # It takes a majority to call a channel broken. Of a pair, blame the less steady.
-    spread = centred[0].square().sum(2)
-    bursting &= torch.where(
-        count > 2, 2 * bursting.sum(1, keepdim=True) < count, spread == spread.amax(1, keepdim=True)
-    )
-    broken = bursting | _dropouts(gaps[1], levels[1])
+    hot = excess.nan_to_num().repeat_interleave(STRIDE, 2)[..., : both.shape[2]]
+    bursting &= _coherence(frames, D, emphasis, hot, both.chunk(2, 1)[0], count) < COHERENT
+    witnesses = [_others_agree(part, counted) for part in centred]
+    bursting &= torch.where(count > 2, witnesses[0], _smoothness(unit(centred[0])) < SMOOTH)
+    broken = bursting | (dipping & (witnesses[1] | (count == 2)))
     enough = (counted.sum(2) >= LEAST_FRAMES) & (count >= least)
     return broken & enough & (broken.sum(1, keepdim=True) < count)
 
 
-def _envelopes(frames: Frames, C: Tensor, D: Tensor) -> Tensor:
-    """Per channel what the others cannot predict, then all of it, as powers with a mean of one."""
-    power = diagonal(C)[..., None]
-    emphasis = (power * inverse_root(power.sum(1, keepdim=True)) ** 2).mean(2, keepdim=True).sqrt()
-    emphasis = emphasis * inverse_root(emphasis.sum(1, keepdim=True)) ** 2
-    rows = torch.cat([unit(D.mH) @ D, identity_like(C) * inverse_root(power)], 2)
-    return frames.power((rows * emphasis.sqrt()).to(frames.dtype), pooled=True)[:, 0]
+def _median(levels: Tensor) -> Tensor:
+    return levels.nanmedian(-1, keepdim=True).values
 
 
 def _against_the_others(levels: Tensor) -> Tensor:
@@ -70,18 +76,41 @@ def _against_the_others(levels: Tensor) -> Tensor:
     return gap - _median(gap)
 
 
-def _bursts(gap: Tensor, unpredicted: Tensor, heard: Tensor) -> Tensor:
-    """The last two have a mean of zero and a norm of one."""
+def _shared(unpredicted: Tensor, heard: Tensor) -> Tensor:
+    """The best correlation with another channel, for levels of mean zero and norm one."""
     correlation = (unpredicted[:, :, None] * heard[:, None]).sum(3)
-    shared = (correlation * (1 - identity_like(correlation))).amax(2)
-    return ((gap - RISE).clamp_min(0).nanmean(2) > BURSTS) & (shared < SHARED)
+    return (correlation * (1 - identity_like(correlation))).amax(2)
 
 
 def _dropouts(gap: Tensor, heard: Tensor) -> Tensor:
-    depth = torch.minimum(-gap, _median(heard) - heard)
-    dips = (depth > DIP + SPREADS * _median(gap.abs())).sum(2)
-    return dips >= RARE * heard.isfinite().sum(2)
+    fall = _median(heard) - heard
+    deep = torch.minimum(-gap, fall) > DIP + SPREADS * _median(gap.abs())
+    alone = fall + gap < DIP  # In a pause, any faint source can set the channels apart.
+    return (deep & alone).sum(2) >= (RARE * heard.isfinite().sum(2)).clamp_min(1)
 
 
-def _median(levels: Tensor) -> Tensor:
-    return levels.nanmedian(-1, keepdim=True).values
+def _coherence(
+    frames: Frames, D: Tensor, emphasis: Tensor, hot: Tensor, unpredicted: Tensor, count: Tensor
+) -> Tensor:
+    """How much of the other channels a channel's bursts explain, over what chance would."""
+    own = unit(D.mH)
+    moment = frames.moment((own @ D).to(frames.dtype), hot[:, None]).to(D.dtype) @ D.mH
+    along = dot(moment, own).real
+    explained = (emphasis * (norm2(moment) * inverse_root(along) ** 2 - along)).sum(1)[..., 0]
+    chance = (hot**2 * unpredicted).sum(2) / (hot * unpredicted).sum(2)
+    return explained * frames.lengths[:, None] / ((count - 1) * chance)
+
+
+def _others_agree(levels: Tensor, counted: Tensor) -> Tensor:
+    """Whether most other channels go together, as they do not in a dry mix of many talkers."""
+    eye = torch.eye(levels.shape[1], dtype=torch.bool, device=levels.device)
+    frames, there = counted.sum(2).amax(1).view(-1, 1, 1), counted.any(2)
+    close = (levels[:, :, None] - levels[:, None]).square().sum(3) < AGREE**2 * frames
+    close &= there[:, :, None] & there[:, None] & ~eye
+    others = there.sum(1, keepdim=True) - 1
+    return 2 * (close.sum((1, 2))[:, None] - 2 * close.sum(2)) >= others * (others - 1)
+
+
+def _smoothness(levels: Tensor) -> Tensor:
+    """The correlation of levels of norm one with themselves a frame's length earlier."""
+    return (levels[..., 2:] * levels[..., :-2]).sum(2)
