@@ -11,7 +11,7 @@ from ..linalg import diagonal, dot, identity_like, inverse_root, norm2, unit
 from ..ops import Frames, valid
 
 STRIDE = 2  # Neighbouring frames overlap, so every second one tells as much.
-LEAST_FRAMES, LEAST_BINS = 16, 32  # With fewer, chance alone looks like a fault.
+LEAST_FRAMES, LEAST_BINS = 24, 32  # With fewer, chance alone looks like a fault.
 QUIET = 1e-3  # Powers this far under their mean are not told apart.
 AGREE = 2.0  # dB between two other channels, for them to bear witness
 
