@@ -79,6 +79,11 @@ def test_every_separator_screens_unless_told_not_to(kind):
     assert FrontEnd(kind(1, screen=False)).estimate(wave).status == Status.OK
 
 
+def test_two_broken_channels_of_four():
+    wave = broken("crackle", 2, broken("crackle", 3, scene().sum(0)[:4]))
+    assert FrontEnd().estimate(wave[None]).dropped.tolist() == [[False, False, True, True]]
+
+
 def test_a_fixed_reference_stays():
     fit = FrontEnd(FIVE(reference=2)).estimate(broken("dropouts", 2, scene().sum(0))[None])
     assert (fit.status, fit.reference) == (Status.BROKEN_CHANNEL, 2)
@@ -137,9 +142,13 @@ def test_the_ways_to_give_activity_agree():
     front, wave = FrontEnd(), rivals().sum(0)[None]
     per_sample = (torch.arange(SAMPLES) // 8000 % 3 == 1).float()
     expected = front(wave, cue=Activity(per_sample))
-    per_frame = Activity(per_sample).on_frames(front.stft, 16000, SAMPLES).values
+    per_frame = (
+        Activity(per_sample).on_frames(front.stft, 16000, SAMPLES, torch.tensor([SAMPLES])).values
+    )
     for cue in (Activity(per_frame), Activity.of_segments([(0.5, 1), (2, 2.5), (3.5, 4)])):
         assert_close(front(wave, cue=cue), expected, 1e-4)
+    alone = front(wave[..., :60000], cue=Activity(per_sample[:60000]))
+    assert_close(front(wave, [60000], Activity(per_sample))[..., :60000], alone, 1e-4)
 
 
 @pytest.mark.parametrize("kind", SEPARATORS)
@@ -168,6 +177,7 @@ def test_mistakes_in_cues():
         ("between 0 and 1", lambda: Mask(torch.full((5, 5), torch.nan))),
         ("must be real", lambda: Mask(torch.ones(5))),
         ("start < end", lambda: Activity.of_segments([(2, 1)])),
+        ("in seconds", lambda: FrontEnd()(wave, cue=Activity.of_segments([(100, 200)]))),
         ("pairs", lambda: Activity.of_segments([1, 2])),
         ("4000 samples or 17 frames", lambda: FrontEnd()(wave, cue=Activity([0, 1]))),
         (r"\(1, 513, 17\)", lambda: FrontEnd()(wave, cue=Mask(torch.ones(257, 17)))),
@@ -190,6 +200,8 @@ def test_the_post_filter_gains_and_can_be_switched_off():
 def test_a_clean_recording_passes_but_one_that_starts_quietly_does_not():
     target, noise = scene()
     assert_close(FrontEnd()(target[None])[0, 0], target[0], 1e-2)
+    assert_close(FrontEnd()(target[None], cue=Direction(TABLET, [0, 1, 0]))[0, 0], target[0], 0.1)
+    assert_close(FrontEnd()(target[None, :, 16000:32000])[0, 0], target[0, 16000:32000], 0.1)
     wave = target + noise * (torch.arange(SAMPLES) > 16000)
     assert separation(FrontEnd()(wave[None])[0], scene()) > separation(wave[:1], scene()) + 5
 

@@ -10,6 +10,7 @@ from torch.nn.functional import avg_pool1d, pad
 
 from .checks import check_broadcast, check_range
 from .linalg import unit
+from .ops import valid
 from .stft import STFT, frequencies
 
 __all__ = ["Activity", "Direction", "Mask"]
@@ -71,9 +72,13 @@ class Activity:
             values[math.floor(start) : math.ceil(end)] = 1
         return cls(values, SEGMENT_RATE)
 
-    def on_frames(self, stft: STFT, sample_rate: float, samples: int) -> "Activity":
+    def on_frames(
+        self, stft: STFT, sample_rate: float, samples: int, lengths: Tensor
+    ) -> "Activity":
         """One value per frame: the mean over the middle half of that frame."""
         values, frames = self.values, stft.frames(samples)
+        if len(values) not in (1, len(lengths)):
+            raise ValueError(f"activity has {len(values)} items, but the batch has {len(lengths)}")
         if self.rate is not None:
             times = torch.arange(samples, dtype=torch.double) * (self.rate / sample_rate)
             values = pad(values, (0, 1))[:, times.long().clamp_max(values.shape[1])]
@@ -83,6 +88,11 @@ class Activity:
             raise ValueError(
                 f"activity needs a rate, or one value for each of {samples} samples or {frames} "
                 f"frames; got {values.shape[1]}"
+            )
+        values = torch.where(valid(lengths.to(values.device), samples), values, 0)
+        if self.rate is not None and self.values.any() and not values.any():
+            raise ValueError(
+                "the talker's activity lies past the recording's end; is it in seconds?"
             )
         reach = max(stft.n_fft // 4, 1)
         padded = pad(values, (reach, reach + -samples % stft.hop))

@@ -68,22 +68,14 @@ class FrontEnd(nn.Module):
         )
 
     def forward(
-        self,
-        wave: Tensor,
-        lengths: Lengths = None,
-        cue: Cue | None = None,
-        **keywords: Any,
+        self, wave: Tensor, lengths: Lengths = None, cue: Cue | None = None, **keywords: Any
     ) -> Tensor:
         """The output of `estimate`."""
         return self.estimate(wave, lengths, cue, **keywords).output
 
     @eager
     def estimate(
-        self,
-        wave: Tensor,
-        lengths: Lengths = None,
-        cue: Cue | None = None,
-        **keywords: Any,
+        self, wave: Tensor, lengths: Lengths = None, cue: Cue | None = None, **keywords: Any
     ) -> Fit:
         """The separator's fit, with waveforms as its output.
 
@@ -92,7 +84,7 @@ class FrontEnd(nn.Module):
         signal = check_wave(wave)
         samples = check_lengths(lengths, signal, "sample")
         if isinstance(cue, Activity):
-            cue = cue.on_frames(self.stft, self.sample_rate, signal.shape[2])
+            cue = cue.on_frames(self.stft, self.sample_rate, signal.shape[2], samples)
         options = {"sample_rate": self.sample_rate, "postfilter": self.postfilter, **keywords}
 
         def run(signal: Tensor, samples: Tensor) -> Fit:

@@ -1,4 +1,4 @@
-"""Dereverberation by weighted prediction error (Nakatani and others, 2010)."""
+"""Dereverberation by weighted prediction error."""
 
 import torch
 from torch import Tensor, nn

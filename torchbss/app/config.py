@@ -118,7 +118,7 @@ def _explained() -> Iterator[None]:
         line = str(reason).splitlines()[0]
         if key := re.match(r"Could not override '([^']*)'", line):
             group = key[1].partition(".")[0]
-            chosen = group in ("prior", "separator")
-            hint = f"does {group}= name a {group} that has it?" if chosen else "see --help"
+            chosen = group in ("prior", "separator", "dereverb")
+            hint = f"does {group}= name one that has it?" if chosen else "see --help"
             line = f"there is no setting '{key[1]}'; {hint}"
         raise ValueError(line) from error

@@ -48,7 +48,7 @@ class AuxIVA(Separator):
     def iteration(self, mixture: Mixture, *settings: Tensor) -> Iteration:
         weighting = Weighting(self.prior, mixture.frames, mixture.absence)
         sources = self.sources(mixture.colour.shape[3])
-        aimed = mixture.aimed or sources == 1
+        aimed = mixture.aim != "nothing" or sources == 1
         # Starting each source as one microphone favours the same talker in every bin.
         rows = (
             starting_rows(mixture) if aimed else unit(mixture.colour) * (norm2(mixture.whiten) > 0)

@@ -92,11 +92,7 @@ class Separator(nn.Module):
         return ()
 
     def forward(
-        self,
-        X: Tensor,
-        lengths: Lengths = None,
-        cue: Cue | None = None,
-        **keywords: Any,
+        self, X: Tensor, lengths: Lengths = None, cue: Cue | None = None, **keywords: Any
     ) -> Tensor:
         """The output of `estimate`: spectra (batch, freq, source, frame)."""
         return self.estimate(X, lengths, cue, **keywords).output

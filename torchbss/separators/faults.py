@@ -19,7 +19,7 @@ AGREE = 2.0  # dB between two other channels, for them to bear witness
 RISE = 3.0  # dB over their own such rise
 BURSTS = 0.1  # the mean excess over that, in dB, from which a channel is suspect
 SHARED = 0.5  # A real source correlates more with the loudness at some other channel,
-COHERENT = 1.6  # and with the other channels' waveforms, as a multiple of chance,
+COHERENT = 2.5, 1.6  # and with their waveforms, in multiples of chance (the second for a pair),
 SMOOTH = 0.3  # and with its own past, which counts where there are no witnesses.
 
 # A dropout is a dip that neither the other channels nor the channel's usual spread explain.
@@ -56,8 +56,10 @@ def broken_channels(frames: Frames, C: Tensor, D: Tensor, live: Tensor, least: i
         return bursting
 
     hot = excess.nan_to_num().repeat_interleave(STRIDE, 2)[..., : both.shape[2]]
-    bursting &= _coherence(frames, D, emphasis, hot, both.chunk(2, 1)[0], count) < COHERENT
-    witnesses = [_others_agree(part, counted) for part in centred]
+    coherence = _coherence(frames, D, emphasis, hot, both.chunk(2, 1)[0], count)
+    bursting &= coherence < torch.where(count > 2, *COHERENT)
+    trusted = counted & ~(bursting | dipping)[..., None]
+    witnesses = [_agree(part, trusted) for part in centred]
     bursting &= torch.where(count > 2, witnesses[0], _smoothness(unit(centred[0])) < SMOOTH)
     broken = bursting | (dipping & (witnesses[1] | (count == 2)))
     enough = (counted.sum(2) >= LEAST_FRAMES) & (count >= least)
@@ -101,14 +103,13 @@ def _coherence(
     return explained * frames.lengths[:, None] / ((count - 1) * chance)
 
 
-def _others_agree(levels: Tensor, counted: Tensor) -> Tensor:
-    """Whether most other channels go together, as they do not in a dry mix of many talkers."""
+def _agree(levels: Tensor, counted: Tensor) -> Tensor:
+    """Whether most of these channels go together, as they do not in a dry mix of many talkers."""
     eye = torch.eye(levels.shape[1], dtype=torch.bool, device=levels.device)
     frames, there = counted.sum(2).amax(1).view(-1, 1, 1), counted.any(2)
-    close = (levels[:, :, None] - levels[:, None]).square().sum(3) < AGREE**2 * frames
-    close &= there[:, :, None] & there[:, None] & ~eye
-    others = there.sum(1, keepdim=True) - 1
-    return 2 * (close.sum((1, 2))[:, None] - 2 * close.sum(2)) >= others * (others - 1)
+    pairs = there[:, :, None] & there[:, None] & ~eye
+    close = pairs & ((levels[:, :, None] - levels[:, None]).square().sum(3) < AGREE**2 * frames)
+    return (2 * close.sum((1, 2)) > pairs.sum((1, 2)))[:, None]
 
 
 def _smoothness(levels: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Fast independent vector extraction (Scheibler and Ono, 2020)."""
+"""Fast independent vector extraction."""
 
 import torch
 from torch import Tensor, nn

@@ -7,6 +7,8 @@ from ..cues import LEAST_GATE, TINY, agreement
 from ..linalg import diagonal, inverse_root, unit
 from ..ops import Frames, valid
 
+FAINT = 1e-4  # Less presence than this is none, which bounds the gradient of an empty mask.
+
 
 def presence_along(steering: Tensor, frames: Frames, C: Tensor, live: Tensor) -> Tensor:
     """How well each frame fits the steering rows, (batch, 1, 1, frame), on the live microphones."""
@@ -26,4 +28,4 @@ def absence_from(presence: Tensor, lengths: Tensor) -> Tensor:
         values = torch.where(inside, values, 0)
         return values * lengths.view(-1, 1, 1, 1) / (values.sum(3, keepdim=True) + TINY)
 
-    return relative(1 / (relative(presence) + LEAST_GATE))
+    return relative(1 / (relative(presence + FAINT) + LEAST_GATE))

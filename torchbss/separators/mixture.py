@@ -23,6 +23,8 @@ from .whitening import Whitened
 CANCELLED = 1e-6  # a start whose output has this share of the reference's power has failed
 NARROW = 0.02  # the share of bins that a tone may fill
 
+AimKind = Literal["nothing", "start", "direction", "presence"]  # what the caller gave
+
 
 @dataclass(frozen=True)
 class Mixture:
@@ -35,7 +37,7 @@ class Mixture:
     steering: Tensor  # the starting mixing vector as a row, aᴴ; (batch, freq, 1, mic)
     start: Tensor  # the starting filter on the microphones, with wᴴa = 1
     image: Tensor  # the filter on D x that gives the reference microphone
-    aimed: bool  # whether the caller said whom to put first
+    aim: AimKind
     absence: Tensor | None  # a cue's weights for the first source; see `Weighting`
     reference: Tensor  # (batch,)
     dropped: Tensor  # (batch, mic)
@@ -46,15 +48,12 @@ class Mixture:
         return covariances * inverse_root(self.level[..., None].to(covariances.dtype) ** 2) ** 2
 
 
-AimKind = Literal["nothing", "start", "direction", "presence"]
-
-
 class Aim(NamedTuple):
     """What is known about the target."""
 
     steering: Tensor  # mixing vectors to start from, (batch, freq, mic)
     presence: Tensor | None  # (batch, freq or 1, 1, frame)
-    kind: AimKind  # what the caller gave
+    kind: AimKind
 
 
 def analyse(
@@ -82,9 +81,8 @@ def analyse(
     level = _level(norm2(start @ L), balance)
 
     white = frames.project((level * D).to(frames.dtype), last_use=True)
-    aimed = aim.kind != "nothing"
     mixture = Mixture(
-        white, L, D, level, steering, start, image, aimed, absence, chosen, dropped, status
+        white, L, D, level, steering, start, image, aim.kind, absence, chosen, dropped, status
     )
     return mixture if aim.presence is None else _started_from_absence(mixture)
 

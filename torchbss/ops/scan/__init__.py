@@ -37,12 +37,10 @@ def scan(
         return loop(step, state, X, settings)
     if training:
         given = [tensor.expand(batch, size, *tensor.shape[2:]) for tensor in given]
-    Y, *after = (fused.Checkpointed.apply if training else fused.forward)(
-        kernels, traced, X, *given
-    )
-    return [
-        new if old.shape[1] > 1 else new[:, :1] for old, new in zip(state, after, strict=False)
-    ], Y
+    run = fused.Checkpointed.apply if training else fused.forward
+    Y, *after = run(kernels, traced, X, *given)
+    pairs = zip(state, after, strict=False)
+    return [new if old.shape[1] > 1 else new[:, :1] for old, new in pairs], Y
 
 
 def each_bin(function: Callable[..., Tensor], W: Tensor, *others: Tensor) -> Tensor:
@@ -57,12 +55,8 @@ def each_bin(function: Callable[..., Tensor], W: Tensor, *others: Tensor) -> Ten
 
 
 def _kernels(like: Tensor, mics: int) -> ModuleType | None:
-    backend = backend_for(like.device, like.dtype, mics)
-    return (
-        None
-        if backend == "torch"
-        else import_module(".cpu" if backend == "numba" else ".gpu", __name__)
-    )
+    module = {"numba": ".cpu", "triton": ".gpu"}.get(backend_for(like.device, like.dtype, mics))
+    return None if module is None else import_module(module, __name__)
 
 
 def _fits(kernels: ModuleType, program: Program, like: Tensor, training: bool) -> bool:

@@ -1,4 +1,4 @@
-"""Online natural-gradient IVA (Harris, Rivet, Naqvi, Chambers and Jutten, 2015)."""
+"""Online natural-gradient IVA (Harris, Rivet, Naqvi, Chambers and Jutten)."""
 
 import torch
 from torch import Tensor, nn
