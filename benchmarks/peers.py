@@ -1,6 +1,6 @@
 """Time FIVE, AuxIVA and the whole front end against the libraries that do the same.
 
-    python -m benchmarks.peers [--device cuda] [--batch 1 16]
+    python -m benchmarks.peers [--device cuda] [--batch 1 8]
 
 Needs torchiva. On a CPU, pyroomacoustics and ssspy are timed if they are installed.
 """
@@ -93,13 +93,13 @@ def report(batch, device, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--batch", type=int, nargs="+", help="1 and 8, or on a GPU 1 and 64")
+    parser.add_argument("--batch", type=int, nargs="+", help="1, and on a GPU 64")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     device = torch.device(args.device)
     print(describe(device))
     torch.manual_seed(0)
-    for batch in args.batch or (1, 64 if device.type == "cuda" else 8):
+    for batch in args.batch or [1, 64][: 1 + (device.type == "cuda")]:
         report(batch, device, args.rounds)
 
 
