@@ -27,9 +27,7 @@ def pipe(rate: int, channels: int, encoding: str, settings: Settings) -> None:
     if sys.stdin.isatty() or sys.stdout.isatty():
         raise ValueError("standard input and output carry raw samples, and must not be a terminal")
     nothing, state = stream(torch.zeros(1, channels, 0, device=settings.device), None, settings.cue)
-    note(
-        f"writing {nothing.shape[1]} channels, up to {stream.latency / rate:.3f} s behind the input"
-    )
+    note(f"output channels: {nothing.shape[1]}; latency: {stream.latency / rate:.3f} s")
     told, samples = set[str](), 0
 
     def write(y: Tensor, status: int) -> None:
