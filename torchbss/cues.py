@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d, pad
 
 from .checks import check_broadcast, check_range
-from .linalg import unit
+from .linalg import TINY, unit
 from .ops import valid
 from .stft import STFT, frequencies
 
@@ -18,7 +18,6 @@ __all__ = ["Activity", "Direction", "Mask"]
 SPEED_OF_SOUND = 343.0  # metres per second
 SEGMENT_RATE = 100  # values per second
 LEAST_GATE = 0.1  # how present a talker is taken to be, relative to usual, where a cue says not
-TINY = 1e-12
 
 
 class Direction:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+TINY = 1e-12  # keeps quotients of normalised quantities, and their gradients, finite
+
 
 def abs2(z: Tensor) -> Tensor:
     """|z|², with a finite gradient at zero."""

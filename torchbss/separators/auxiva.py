@@ -65,9 +65,9 @@ class AuxIVA(Separator):
         def in_order(W: Tensor) -> Tensor:
             """By their share in the start's output, which puts a talker in front first."""
             shares = abs2(dot(unit(W), unit(mixture.start @ mixture.colour).to(W.dtype)))
-            return W if aimed else _sorted(W, (level * shares).sum(1, keepdim=True))
+            return _sorted(W, (level * shares).sum(1, keepdim=True))
 
-        return Iteration(start, (), repeated(step), in_order)
+        return Iteration(start, (), repeated(step), (lambda W: W) if aimed else in_order)
 
 
 def _sorted(rows: Tensor, keys: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..cues import LEAST_GATE, TINY, agreement
-from ..linalg import diagonal, inverse_root, unit
+from ..cues import LEAST_GATE, agreement
+from ..linalg import TINY, diagonal, inverse_root, unit
 from ..ops import Frames, valid
 
 FAINT = 1e-4  # Less presence than this is none, which bounds the gradient of an empty mask.

@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..linalg import abs2, diagonal, norm2, solve_positive, unfold
+from ..linalg import TINY, abs2, diagonal, norm2, solve_positive, unfold
 
-TINY = 1e-12
 LOADING = 1e-6  # of a weighted covariance of white data, against rounding
 SQUARINGS = 6
 

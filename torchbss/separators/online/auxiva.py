@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from ...checks import check_range
-from ...linalg import abs2, dot, fold, unfold
+from ...linalg import TINY, abs2, dot, fold, unfold
 from ...rules import Rate
 from ..projection import identity, mean_diagonal, mixing, project
 from .base import OnlineSeparator
-from .hearing import TINY, blend
+from .hearing import blend
 from .step import Adapted, Frame
 
 # Added to the diagonal of a covariance.

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...linalg import abs2
+from ...linalg import TINY, abs2
 from ..screening import DEAD
 from .state import Memory
 
 QUIETEST, LOUDEST = 1e-24, 1e30  # the range of powers that single precision can work on
-TINY = 1e-12  # keeps quotients of normalised quantities, and their gradients, finite
 
 # In frames.
 LEVEL_MEMORY = 200

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from ...checks import check_range, hold_positive
-from ...linalg import abs2, norm2
+from ...linalg import TINY, abs2, norm2
 from ...rules import Rate
 from ..projection import identity, mixing
 from .base import OnlineSeparator
-from .hearing import TINY, blend
+from .hearing import blend
 from .step import SPECTRUM_MEMORY, Adapted, Frame
 
 EMPTY = 1e-8  # a bin with less of the normalised power takes smaller steps

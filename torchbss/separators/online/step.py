@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ...cues import LEAST_GATE, agreement
-from ...linalg import abs2, norm2
+from ...linalg import TINY, abs2, norm2
 from ...priors import weigh
 from ..fit import Status
-from .hearing import TINY, Heard, blend, hear
+from .hearing import Heard, blend, hear
 from .state import Memory
 
 # In frames.
