@@ -1,107 +1,88 @@
-"""Time FIVE, AuxIVA and the whole front end against the libraries that do the same.
+"""torchiva, pyroomacoustics and ssspy, each called in its own layout and at its fastest settings."""
 
-    python -m benchmarks.peers [--device cuda] [--batch 1 8]
-
-Needs torchiva. On a CPU, pyroomacoustics and ssspy are timed if they are installed.
-"""
-
-import argparse
-from functools import partial
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 import torchiva
+from torch import nn
 
-import torchbss
-
-from .timing import describe, median_seconds
-
-RATE, SECONDS, MICS = 16000, 8, 6
+GAIN = 30  # torchiva's floors are absolute, and suit a signal with a power near one.
 
 
-def torchiva_chain(wave, n_fft=1024, **options):
-    """Its fastest accurate set-up: torch's STFT, five iterations, and the inverse."""
-    frames = {"n_fft": n_fft, "window": torch.hann_window(n_fft, device=wave.device)}
-    X = torch.stft(30 * wave.flatten(0, 1), **frames, return_complex=True)
-    five = torchiva.FIVE(5, model=torchiva.models.GaussModel(), **options)
-    Y = five(X.unflatten(0, wave.shape[:2]).contiguous())
-    return torch.istft(Y[:, 0], **frames, length=wave.shape[2])[:, None] / 30
+class Contender(NamedTuple):
+    run: Callable
+    prepare: Callable = lambda x: x  # from torchbss's layout; not timed
+    finish: Callable = lambda y: y  # and back
+    numpy: bool = False  # if so, it has no gradients and no GPU
 
 
-def five_jobs(X, n_iter):
-    theirs = X.transpose(1, 2).contiguous()
-    peer = partial(torchiva.FIVE, n_iter, model=torchiva.models.GaussModel())
-    ours = {
-        f"FIVE({n_iter})": partial(torchbss.FIVE(n_iter), X),
-        f"FIVE({n_iter}), steady": partial(torchbss.FIVE(n_iter, background="steady"), X),
-    }
-    return ours, {"torchiva": partial(peer(), theirs)}
+class Model(nn.Module):
+    """A torchbss prior as a model of torchiva, which gives it outputs (..., freq, frame)."""
+
+    def __init__(self, prior):
+        super().__init__()
+        self.prior = prior
+
+    def forward(self, Y):
+        power = (Y.real.square() + Y.imag.square()).reshape(len(Y), -1, *Y.shape[-2:]) + 1e-10
+        weight = self.prior(power.transpose(1, 2))
+        weight = weight[0] if isinstance(weight, tuple) else weight
+        return weight.transpose(1, 2).expand_as(power).reshape(Y.shape)
 
 
-def auxiva_jobs(X, n_src, n_iter=20):
-    theirs, square = X.transpose(1, 2).contiguous(), n_src == X.shape[2]
-    options = {"n_src": n_src, "model": torchiva.models.GaussModel()}
-    peers = {
-        "torchiva IP": partial(torchiva.AuxIVA_IP(n_iter, **options), theirs),
-        "torchiva ISS": partial(torchiva.T_ISS(n_iter, **options), theirs),
-    }
-    if X.is_cpu and find_spec("pyroomacoustics"):
-        from pyroomacoustics.bss import auxiva
-
-        items = X.permute(0, 3, 1, 2).contiguous().numpy()
-        peers["pyroomacoustics"] = lambda: [auxiva(x, n_src, n_iter, model="gauss") for x in items]
-    if X.is_cpu and square and find_spec("ssspy"):
-        from ssspy.bss.iva import AuxLaplaceIVA
-
-        ssspy = partial(AuxLaplaceIVA, "ISS", record_loss=False)
-        peers["ssspy"] = lambda: [ssspy()(x, n_iter=n_iter) for x in theirs.numpy()]
-    name = f"AuxIVA({n_iter}), {n_src} of {X.shape[2]}"
-    return {name: partial(torchbss.AuxIVA(n_iter, n_src=n_src), X)}, peers
-
-
-@torch.inference_mode()
-def report(batch, device, rounds):
-    """Two talkers' worth of coming and going, in steady noise."""
-    loudness = torch.rand(batch, 2, 4 * SECONDS, device=device).repeat_interleave(RATE // 4, 2) ** 2
-    wave = (1 + torch.rand(batch, MICS, 2, device=device)) @ (loudness * torch.randn_like(loudness))
-    wave = 0.03 * (wave + torch.randn_like(wave))
-    X = torchbss.STFT(512, 128)(wave)[..., :1000].contiguous()
-    whole = (
-        {"FrontEnd()": partial(torchbss.FrontEnd(), wave)},
-        {"torchiva": partial(torchiva_chain, wave)},
+def from_torchiva(module):
+    return Contender(
+        module, lambda X: GAIN * X.transpose(1, 2).contiguous(), lambda Y: Y.transpose(1, 2) / GAIN
     )
-    cases = [whole, five_jobs(X, 5), five_jobs(X, 10), auxiva_jobs(X, MICS), auxiva_jobs(X, 2)]
-    cases.append(auxiva_jobs(X[:, :, :2].contiguous(), 2))
 
-    print(f"\nBatch {batch}, whole calls in ms per utterance\n")
-    print(
-        "| | torchbss | Real time | Fastest peer | Its time | Speed-up |\n|---|--:|--:|---|--:|--:|"
+
+def between_transforms(module, n_fft, hop=None):
+    """From waveforms to waveforms, through a module on spectra (batch, mic, freq, frame)."""
+
+    def run(wave):
+        window = torch.hann_window(n_fft, device=wave.device)
+        frames = {"n_fft": n_fft, "hop_length": hop, "window": window}
+        X = torch.stft(GAIN * wave.flatten(0, 1), **frames, return_complex=True)
+        Y = module(X.unflatten(0, wave.shape[:2]).contiguous())
+        y = torch.istft(Y.flatten(0, 1), **frames, length=wave.shape[2])
+        return y.unflatten(0, Y.shape[:2]) / GAIN
+
+    return run
+
+
+def torchiva_chain(wave, n_fft=1024, n_iter=5):
+    """Its fastest accurate way to enhance a recording."""
+    five = torchiva.FIVE(n_iter, model=torchiva.models.GaussModel())
+    return between_transforms(five, n_fft)(wave)
+
+
+def _from_numpy(run, order):
+    """For a function of one item, whose axes are torchbss's in this order."""
+    return Contender(
+        lambda items: [run(item) for item in items],
+        lambda X: GAIN * X.permute(order).contiguous().numpy(),
+        lambda found: torch.stack([*map(torch.from_numpy, found)]).movedim((0, 1, 2, 3), order),
+        numpy=True,
     )
-    for ours, peers in cases:
-        jobs = ours | peers
-        times = dict(zip(jobs, median_seconds([*jobs.values()], device, rounds), strict=True))
-        peer = min(peers, key=times.get)
-        for name in ours:
-            own, theirs = times[name] / batch, times[peer] / batch
-            print(
-                f"| {name} | {1e3 * own:.3g} | {SECONDS / own:,.0f}× | {peer} "
-                f"| {1e3 * theirs:.3g} | {theirs / own:.1f}× |",
-                flush=True,
-            )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--batch", type=int, nargs="+", help="1, and on a GPU 64")
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    device = torch.device(args.device)
-    print(describe(device))
-    torch.manual_seed(0)
-    for batch in args.batch or [1, 64][: 1 + (device.type == "cuda")]:
-        report(batch, device, args.rounds)
+def pyroomacoustics(name, **options):
+    """As {name: contender}, which is empty if the library is not installed."""
+    if not find_spec("pyroomacoustics"):
+        return {}
+    from pyroomacoustics import bss
+
+    return {"pyroomacoustics": _from_numpy(lambda x: getattr(bss, name)(x, **options), (0, 3, 1, 2))}
 
 
-if __name__ == "__main__":
-    main()
+def ssspy(name, n_iter, **options):
+    """Likewise."""
+    if not find_spec("ssspy"):
+        return {}
+    from ssspy import bss
+
+    kind = getattr(bss.ilrma if "ILRMA" in name else bss.iva, name)
+    separate = lambda x: kind(record_loss=False, **options)(x, n_iter=n_iter)  # noqa: E731
+    return {"ssspy": _from_numpy(separate, (0, 2, 1, 3))}
