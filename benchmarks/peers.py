@@ -1,4 +1,4 @@
-"""torchiva, pyroomacoustics and ssspy, each called in its own layout and at its fastest settings."""
+"""torchiva, pyroomacoustics and ssspy, each in its own layout and at its fastest settings."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -74,7 +74,9 @@ def pyroomacoustics(name, **options):
         return {}
     from pyroomacoustics import bss
 
-    return {"pyroomacoustics": _from_numpy(lambda x: getattr(bss, name)(x, **options), (0, 3, 1, 2))}
+    return {
+        "pyroomacoustics": _from_numpy(lambda x: getattr(bss, name)(x, **options), (0, 3, 1, 2))
+    }
 
 
 def ssspy(name, n_iter, **options):

@@ -123,16 +123,16 @@ class Calls(TorchDispatchMode):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_operator_passes_opcheck(backend):
     X = mixture(2, 3, 2, 6).to(device_for(backend), torch.cfloat)
+    others = None, priors.Smoothed(1), priors.StudentT(learn=True).to(X.device)
     with ops.backend(backend), Calls() as calls:
-        for module in (FIVE(2), OGIVE(1), OGIVE(1, prior=priors.Smoothed(1))):
+        for module in (FIVE(2), *(OGIVE(1, prior=prior) for prior in others)):
             module(X, [6, 5])
             module(X.clone().requires_grad_(), [6, 5], postfilter=True).abs().sum().backward()
         if backend == "numba":
             OnlineNGIVA()(X)
     names = {operator.name().removeprefix("torchbss::") for operator in calls.seen}
-    assert names >= {*PASSES, "each_bin", "each_bin_adjoint"} - (
-        {"project_"} if X.is_cuda else set()
-    )
+    unused = {"law_adjoint", "project_"} if backend == "triton" else set()
+    assert names >= {*PASSES, "each_bin", "each_bin_adjoint"} - unused
     assert ("scan" in names) == (backend == "numba")
     for operator, arguments in calls.seen.items():
         if operator.name().removeprefix("torchbss::") in DIFFERENTIABLE:

@@ -105,3 +105,19 @@ for module, make in [(front, lambda wave: wave), (front.separator, front.stft)]:
         assert torch.equal(y, module(x)) and x.grad.isfinite().all()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("n_fft", "hop"), [(8, 2), (10, 3), (8, 4), (6, 1)])
+def test_transforms_in_pieces_and_their_adjoints(n_fft, hop, monkeypatch):
+    stft, wave = STFT(n_fft, hop), torch.randn(2, 2, 77, dtype=torch.double, requires_grad=True)
+    whole = stft(wave).detach().requires_grad_()
+    monkeypatch.setattr("torchbss.fourier.PIECE", 16)
+    assert_close(stft(wave), whole, 1e-12)
+    assert_close(stft.inverse(whole, 77), wave, 1e-12)
+    for function, x in (
+        (stft, wave),
+        (stft.whole_frames, wave),
+        (lambda Y: stft.inverse(Y, 77), whole),
+    ):
+        assert torch.autograd.gradcheck(function, x, fast_mode=True)
+        assert torch.autograd.gradgradcheck(function, x, fast_mode=True)

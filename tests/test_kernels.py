@@ -49,6 +49,7 @@ PASSES = {
     "pooled covariances": lambda frames, W, g, law: frames.covariances(g[:, :1]),
     "energy": lambda frames, W, g, law: frames.energy(),
     "law moment": lambda frames, W, g, law: frames.law_moment(W, law),
+    "fixed law moment": lambda frames, W, g, law: frames.law_moment(W, law.detach()),
 }
 
 

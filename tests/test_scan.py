@@ -3,14 +3,20 @@
 Triton runs on the GPU if there is one, and otherwise in its interpreter, on fewer sizes.
 """
 
+import ctypes
+from functools import cache
+
 import pytest
 import torch
 from common import BACKENDS, GPU, ONLINE, assert_close, device_for, mixture, needs_gpu, needs_triton
 
-from torchbss import OnlineAuxIVA, StreamingFrontEnd, ops
+from torchbss import OnlineAuxIVA, StreamingFrontEnd, ops, rules
 from torchbss.linalg import abs2
-from torchbss.ops.scan import fused, scan
+from torchbss.ops.cpu import machine
+from torchbss.ops.scan import cpu, fused, scan
+from torchbss.ops.scan.plan import name_of
 from torchbss.priors import PowerLaw, StudentT
+from torchbss.separators import ngiva
 
 # (batch, bins, mics, sources, frames)
 FEW = [(2, 5, 2, 2, 3)]
@@ -40,7 +46,7 @@ def _poisoned_outputs(monkeypatch):
 
 @pytest.fixture
 def runs(monkeypatch):
-    """The programs that were run as kernels."""
+    """The plans that were run as kernels."""
     seen, run = [], fused.Runner.run
     monkeypatch.setattr(fused.Runner, "run", lambda *given: seen.append(given[1]) or run(*given))
     return seen
@@ -86,7 +92,7 @@ def test_outputs_states_and_gradients(backend, batch, bins, mics, sources, frame
         return first, rest, state.memory.moments, state.memory.level
 
     compare(backend, function, (X, cue, torch.tensor(3.0)), 5e-3)
-    assert any(program.backwards for program in runs)
+    assert any(getattr(plan, "program", plan).backwards for plan in runs)
 
 
 def swapping(state, x, gain):
@@ -128,12 +134,64 @@ def test_a_power_law_is_fused_and_any_other_prior_gives_the_same(kind, runs):
     assert runs
 
 
-def test_a_step_too_large_to_compile_takes_the_loop(monkeypatch, runs):
+@needs_triton
+def test_a_step_too_large_for_a_gpu_takes_the_loop(monkeypatch, runs):
     X = mixture(1, 3, 4, 10, torch.cfloat)
     expected = OnlineAuxIVA()(X)[0]
-    monkeypatch.setattr("torchbss.ops.scan.cpu.LARGEST", runs.pop().size - 1)
-    assert_close(OnlineAuxIVA()(X)[0], expected, 1e-3)
+    monkeypatch.setattr("torchbss.ops.scan.gpu.LARGEST", runs.pop().program.size - 1)
+    with ops.backend("triton"):
+        assert_close(OnlineAuxIVA()(X.to(device_for("triton")))[0], expected, 1e-3)
     assert not runs
+
+
+@pytest.fixture
+def from_tables(monkeypatch, tmp_path):
+    """However small a program is, it is not unrolled. Gives the programs that were tabled."""
+    made, tabled = [], cpu.tabled
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cpu, "UNROLLED", 0)
+    monkeypatch.setattr(cpu, "tabled", lambda program: made.append(program) or tabled(program))
+    monkeypatch.setattr(cpu, "_kernel", cache(cpu._kernel.__wrapped__))
+    return made
+
+
+@pytest.mark.parametrize("kind", ONLINE)
+def test_a_tabled_stream(kind, from_tables):
+    test_outputs_states_and_gradients("numba", 2, 37, 3, 2, 40, kind, from_tables)
+
+
+def test_a_tabled_step_with_every_operation(from_tables):
+    test_any_step("numba")
+    assert len(from_tables) == 3
+
+
+@pytest.mark.parametrize("tables", [False, True])
+@pytest.mark.parametrize(("batch", "bins"), [(1, 1), (3, 50), (2, 289)])
+def test_a_function_of_each_bin(batch, bins, tables, request):
+    made = request.getfixturevalue("from_tables") if tables else []
+    W, moment, velocity = torch.randn(3, batch, bins, 3, 3, dtype=torch.cfloat)
+    rule, damping = rules.NaturalGradient(0.5, nonholonomic=True), torch.rand(1, bins, 1, 1)
+
+    def function(W, moment, damping, rate, velocity):
+        return ngiva._rotate(W.mT, moment.conj(), damping, rate, velocity, rule=rule)
+
+    compare("numba", function, (W, moment, damping, torch.tensor(0.1), velocity), 1e-4)
+    assert len(made) == 2 * tables
+
+
+def test_a_cached_kernel_is_not_traced_again(from_tables, monkeypatch):
+    X = mixture(1, 3, 3, 10, torch.cfloat)
+    expected = OnlineAuxIVA()(X)[0]
+    fused.prepare.cache_clear()
+    monkeypatch.setattr(fused, "Graph", None)
+    assert torch.equal(OnlineAuxIVA()(X)[0], expected)
+
+
+def test_only_our_own_code_is_cached_by_name():
+    names = {name_of((ngiva.NGIVA.iteration, rules.NaturalGradient(m))) for m in (0.5, 0.9)}
+    assert len(names - {None}) == 2
+    assert name_of((swapping, 1)) is None
+    assert name_of(type("Mine", (rules.Gradient,), {})()) is None
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
@@ -155,14 +213,12 @@ def test_backward_keeps_checkpoints(backend):
 
 
 def test_a_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
-    import ctypes
-
-    from torchbss.ops.cpu.machine import compiled
-
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     for _ in range(3):
-        address = compiled("define i32 @answer() {\nret i32 42\n}", "answer")
-        assert ctypes.CFUNCTYPE(ctypes.c_int)(address)() == 42
+        code = machine.cached(
+            "x", lambda: machine.compiled("define i32 @answer() {\nret i32 42\n}")
+        )
+        assert ctypes.CFUNCTYPE(ctypes.c_int)(machine.loaded(code, "answer"))() == 42
         (entry,) = tmp_path.glob("torchbss/*")
         entry.write_bytes(entry.read_bytes()[:-100])
 

@@ -23,6 +23,17 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return call
 
 
+def tracing() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def watched() -> bool:
+    """Whether a tracer, a dispatch mode or a profiler wants to see the kernels as operators."""
+    return (
+        tracing() or torch._C._len_torch_dispatch_stack() > 0 or torch.autograd._profiler_enabled()
+    )
+
+
 def maybe(mask: Tensor) -> bool:
     """Whether any entry is true. A traced program must be ready for it."""
     return torch.compiler.is_compiling() or bool(mask.any())

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .checks import Lengths, check_flag, check_lengths, check_range, check_wave
 from .cues import Activity, Cue
-from .eager import eager
+from .eager import eager, maybe
 from .ops import valid
 from .separators import FIVE, Fit, Separator
 from .separators.groups import in_groups
@@ -20,7 +20,8 @@ def centre(wave: Tensor, lengths: Tensor) -> Tensor:
 
     An offset would turn the ends of a recording into clicks, which blind extraction locks on to.
     """
-    wave = torch.where(valid(lengths, wave.shape[-1])[:, None], wave, 0)
+    if maybe(lengths < wave.shape[2]):
+        wave = torch.where(valid(lengths, wave.shape[2])[:, None], wave, 0)
     if wave.shape[1] == 1:  # nothing to separate, so leave it as it is
         return wave
     sounding = (wave.detach().abs().sum(1, keepdim=True) != 0).to(wave.dtype)
@@ -91,7 +92,7 @@ class FrontEnd(nn.Module):
             X, frames = self.stft(centre(signal, samples)), self.stft.frames(samples)
             X = X if self.dereverb is None else self.dereverb(X, frames)
             fit = self.separator.estimate(X, frames, cue, **options)
-            output = self.stft.inverse(fit.output, wave.shape[-1], samples)
+            output = self.stft.inverse(fit.output, signal.shape[2], samples)
             return fit._replace(output=output.to(wave.dtype))
 
         if cue is not None or keywords:  # Only the separator knows how these split by item.

@@ -32,7 +32,7 @@ def diagonal(matrices: Tensor) -> Tensor:
 
 
 def identity_like(matrices: Tensor) -> Tensor:
-    return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    return torch.ones_like(matrices[(0,) * (matrices.ndim - 1)]).diag_embed()
 
 
 def precise(z: Tensor) -> Tensor:

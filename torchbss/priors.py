@@ -104,7 +104,8 @@ class Smoothed(nn.Module):
     def forward(self, power: Tensor) -> Tensor:
         near = smooth(power / power.mean(3, keepdim=True), self.bins, 1)
         near = near / near.mean(3, keepdim=True) + self.floor
-        return near**-self.blend * (power.mean(1, keepdim=True) + self.floor) ** (self.blend - 1)
+        whole = power.mean(1, keepdim=True) + self.floor
+        return torch.add((self.blend - 1) * whole.log(), near.log(), alpha=-self.blend).exp()
 
 
 class LowRank(nn.Module):
@@ -124,23 +125,24 @@ class LowRank(nn.Module):
     def forward(
         self, power: Tensor, spectra: Tensor | None = None, gains: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        P = (power / power.mean(3, keepdim=True) + self.floor).transpose(1, 2)
+        # (batch, source, frame, freq), so that bins stay innermost in memory.
+        P = (power / power.mean(3, keepdim=True) + self.floor).permute(0, 2, 3, 1).contiguous()
         with torch.autocast(P.device.type, enabled=False):
             if spectra is None or gains is None:
                 spectra, gains = self._start(P)
             # Multiplicative updates that lower the Itakura-Saito divergence.
-            weight = 1 / (spectra @ gains)
-            gains = gains * (spectra.mT @ (P * weight**2) / (spectra.mT @ weight)).sqrt()
-            weight = 1 / (spectra @ gains)
-            spectra = spectra * ((P * weight**2) @ gains.mT / (weight @ gains.mT)).sqrt()
-            return 1 / (spectra @ gains).transpose(1, 2), spectra, gains
+            weight = (gains @ spectra).reciprocal_()
+            gains = gains * ((P * weight * weight) @ spectra.mT / (weight @ spectra.mT)).sqrt()
+            weight = (gains @ spectra).reciprocal_()
+            spectra = spectra * (gains.mT @ (P * weight * weight) / (gains.mT @ weight)).sqrt()
+            return (gains @ spectra).reciprocal_().permute(0, 3, 1, 2), spectra, gains
 
     def _start(self, P: Tensor) -> tuple[Tensor, Tensor]:
         """Broad overlapping bands with one gain: near `Gauss`, and with nothing drawn at random."""
-        place = torch.linspace(0, 1, P.shape[2], dtype=P.dtype, device=P.device)[:, None]
+        place = torch.linspace(0, 1, P.shape[3], dtype=P.dtype, device=P.device)
         centres = (torch.arange(self.rank, dtype=P.dtype, device=P.device) + 0.5) / self.rank
-        spectra = (-self.rank * (place - centres).abs()).softmax(1)
-        return spectra, P.mean(2, keepdim=True).expand(-1, -1, self.rank, -1)
+        spectra = (-self.rank * (place - centres[:, None]).abs()).softmax(0)
+        return spectra, P.mean(3, keepdim=True).expand(-1, -1, -1, self.rank)
 
 
 def check_prior(prior: nn.Module) -> nn.Module:

@@ -44,7 +44,7 @@ class Gradient:
     def update(
         self, W: Tensor, gradient: Tensor, memory: Memory, lr: Rate
     ) -> tuple[Tensor, Memory]:
-        return _descend(W, gradient, lr), ()
+        return W - lr * gradient, ()
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class AdaGrad:
         self, W: Tensor, gradient: Tensor, memory: Memory, lr: Rate
     ) -> tuple[Tensor, Memory]:
         q = memory[0] + abs2(gradient)
-        return _descend(W, gradient * q.rsqrt(), lr), (q,)
+        return W - lr * q.rsqrt() * gradient, (q,)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class _Relative:
         return (torch.zeros_like(W),)
 
     def _step(self, W: Tensor, error: Tensor, memory: Memory, lr: Rate) -> tuple[Tensor, Memory]:
-        velocity = torch.add(error, memory[0], alpha=self.momentum)
+        velocity = error + self.momentum * memory[0]
         # With the norm of S at most one, a step can neither overflow nor flip a source.
         excess = (lr**2 * abs2(velocity).sum((-2, -1), keepdim=True)).clamp_min(1)
         return W - lr * excess.rsqrt() * (velocity @ W), (velocity,)
@@ -127,8 +127,4 @@ def check_rule(rule: object, step_size: Rate | None, natural: bool) -> tuple[Rul
 
 def _present(G: Tensor) -> Tensor:
     """One for each source, and zero for those that rank-deficient data leaves empty."""
-    return (diagonal(G) != 0).to(G.dtype.to_real())
-
-
-def _descend(W: Tensor, direction: Tensor, lr: Rate) -> Tensor:
-    return W - lr * direction if isinstance(lr, Tensor) else torch.sub(W, direction, alpha=lr)
+    return torch.ones_like(diagonal(G)) * (diagonal(G).abs() > 0)

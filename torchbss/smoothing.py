@@ -3,12 +3,19 @@
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .linear import linear
+
 
 def smooth(values: Tensor, bins: int, frames: int) -> Tensor:
     """The mean of (batch, freq, source, frame) over an odd number of each, with zeros outside."""
-    # Bins are innermost in memory, and padding keeps only the order of its own axes.
-    total = pad(values.permute(0, 2, 3, 1), (bins // 2, bins // 2, frames // 2, frames // 2))
-    return _moving_sum(_moving_sum(total, frames, 2), bins, 3).permute(0, 3, 1, 2) / (bins * frames)
+
+    def mean(values: Tensor) -> Tensor:
+        # Bins are innermost in memory, and padding keeps only the order of its own axes.
+        total = pad(values.permute(0, 2, 3, 1), (bins // 2, bins // 2, frames // 2, frames // 2))
+        total = _moving_sum(_moving_sum(total, frames, 2), bins, 3)
+        return total.div_(bins * frames).permute(0, 3, 1, 2)
+
+    return linear(mean, mean, values)
 
 
 def _moving_sum(values: Tensor, width: int, dim: int) -> Tensor:

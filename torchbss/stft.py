@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from . import fourier
 from .checks import check_count, check_range, check_spectra, check_wave
+from .eager import maybe
 from .ops import valid
 
 Count = TypeVar("Count", int, Tensor)
@@ -63,7 +65,7 @@ class STFT:
             shape = len(wave), self.n_fft // 2 + 1, wave.shape[1], 0
             return wave.new_zeros(shape, dtype=wave.dtype.to_complex())
         window, _ = _windows(self, wave.dtype, wave.device)
-        return torch.fft.rfft(wave.unfold(-1, self.n_fft, self.hop) * window).permute(0, 3, 1, 2)
+        return fourier.analyse(wave, window, self.hop)
 
     def resume(self, Y: Tensor, overlap: Tensor) -> tuple[Tensor, Tensor]:
         """Invert the next frames of a stream: a hop of samples for each, and the new `overlap`.
@@ -74,7 +76,7 @@ class STFT:
         if not done:
             return overlap[..., :0], overlap
         _, window = _windows(self, overlap.dtype, overlap.device)
-        total = self._overlap_add(torch.fft.irfft(Y.permute(0, 2, 3, 1)) * window, overlap)
+        total = fourier.overlap_add(fourier.segments(Y, window), self.hop, overlap)
         return total[..., :done], total[..., done : done + overlap.shape[2]]
 
     def inverse(self, Y: Tensor, samples: int, lengths: Tensor | None = None) -> Tensor:
@@ -90,24 +92,13 @@ class STFT:
         lengths = torch.full((1,), samples, device=Y.device) if lengths is None else lengths
         window, _ = _windows(self, Y.dtype.to_real(), Y.device)
         kept = slice(self.n_fft // 2, self.n_fft // 2 + samples)
-        wave = self._overlap_add(torch.fft.irfft(Y.permute(0, 2, 3, 1)) * window)[..., kept]
+        wave = fourier.synthesise(Y, window, self.hop)[..., kept]
         present = valid(self.frames(lengths), Y.shape[-1])[:, None, :, None]
-        envelope = self._overlap_add(present * window.square())[..., kept]
+        envelope = fourier.overlap_add(present * window.square(), self.hop)[..., kept]
+        if not maybe(lengths < samples):
+            return wave / envelope
         inside = valid(lengths, samples)[:, None]
         return torch.where(inside, wave, 0) / torch.where(inside, envelope, 1)
-
-    def _overlap_add(self, segments: Tensor, start: Tensor | None = None) -> Tensor:
-        """Add segments (batch, channel, frame, n_fft) to `start`, each one hop after the last.
-
-        The oldest frame is added first, so rounding does not depend on where a stream is cut.
-        """
-        pieces, frames = segments.split(self.hop, -1), segments.shape[2]
-        start = segments[..., 0, :0] if start is None else start
-        total = pad(start, (0, (frames + len(pieces)) * self.hop - start.shape[2]))
-        hops = total.unflatten(2, (-1, self.hop))
-        for shift, piece in reversed([*enumerate(pieces)]):
-            hops[:, :, shift : shift + frames, : piece.shape[-1]].add_(piece)
-        return total
 
 
 def _windows(stft: STFT, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:

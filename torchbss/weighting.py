@@ -22,14 +22,16 @@ class Weighting:
         self.prior, self.frames, self.absence = prior, frames, absence
         self._law = law_of(prior, frames)
         self.law = self._law if absence is None else None  # if one kernel can find and use weights
+        self.pooled = self._law is not None or is_pooled(prior)
         self._states: dict[int, list[Tensor]] = {}
 
     def weights(self, W: Tensor) -> Tensor:
         """For the outputs of W, (batch, freq or 1, source, frame)."""
-        if self._law is None:
-            weight = self._from_prior(self.frames.power(W, pooled=is_pooled(self.prior)))
-        else:
-            weight = power_law(self.frames.power(W, pooled=True), self._law)
+        return self.weigh(self.frames.power(W, self.pooled))
+
+    def weigh(self, power: Tensor) -> Tensor:
+        """The same from their power, which is summed over bins if `pooled`."""
+        weight = self._from_prior(power) if self._law is None else power_law(power, self._law)
         return with_absence(weight, self.absence)
 
     def moment(self, W: Tensor) -> Tensor:

@@ -5,14 +5,18 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .checks import Lengths, check_count, check_lengths, check_range, check_spectra, plain_settings
-from .eager import eager
-from .linalg import abs2, diagonal, inverse_root, precise, unfold
+from .eager import eager, maybe
+from .linalg import cholesky, diagonal, identity_like, inverse_root, precise, unfold
 from .ops import lay_out, valid
 
-LOADING = 1e-10  # for dead and repeated channels
+DEPENDENT = 1e-10  # A channel that adds less than this part of the power predicts nothing.
+LOADING = 8  # times the precision, against rounding
 FRAMES_PER_WEIGHT = 3  # With fewer, the prediction would take out the speech itself.
-ENTRIES = {"cpu": 1 << 19}  # of the stacked frames, for as many bins as are done at a time
-ENTRIES_ELSEWHERE = 1 << 26
+ENTRIES = {
+    "cpu": 1 << 21
+}  # of the stacked frames, for as many items and bins as are done at a time
+ENTRIES_ELSEWHERE = 1 << 27
+BAND = 32  # bins; fewer would leave threads or lanes idle
 
 
 class WPE(nn.Module):
@@ -36,30 +40,47 @@ class WPE(nn.Module):
     @eager
     def forward(self, X: Tensor, lengths: Lengths = None) -> Tensor:
         X = check_spectra(X)
-        counts, (batch, _, mics, frames) = check_lengths(lengths, X, "frame"), X.shape
-        X = torch.where(valid(counts, frames)[:, None, None], X, 0)
-        usable = X.isfinite().flatten(1).all(1) & (counts >= FRAMES_PER_WEIGHT * self.taps * mics)
-        if not usable.any():
-            return X
-        budget = ENTRIES.get(X.device.type, ENTRIES_ELSEWHERE)
-        bands = X[usable].split(max(budget // (batch * mics * (self.taps + 1) * frames), 1), 1)
-        dry = [self._dereverberate(precise(band), counts[usable]).to(X.dtype) for band in bands]
-        return X.index_put((usable,), torch.cat(dry, 1))
+        counts, (_, bins, mics, frames) = check_lengths(lengths, X, "frame"), X.shape
+        if maybe(counts < frames):
+            X = torch.where(valid(counts, frames)[:, None, None], X, 0)
+        finite = torch.view_as_real(X.detach().resolve_conj()).sum((1, 2, 3, 4)).isfinite()
+        usable = finite & (counts >= FRAMES_PER_WEIGHT * self.taps * mics)
+        if not usable.all():
+            return X.index_put((usable,), self(X[usable], counts[usable])) if usable.any() else X
+        rows = ENTRIES.get(X.device.type, ENTRIES_ELSEWHERE) // (mics * (self.taps + 1) * frames)
+        items, bands = max(rows // bins, 1), max(bins // max(rows, BAND), 1)
+        width = -(-bins // bands // BAND) * BAND
+        dry = []
+        for group, own in zip(X.split(items), counts.split(items), strict=True):
+            parts = group[..., : int(own.max())].split(width, 1)
+            whole = torch.cat([self._dereverberate(part, own) for part in parts], 3)
+            dry.append(pad(whole, (0, 0, 0, frames - whole.shape[2])))
+        return torch.cat(dry).permute(0, 3, 1, 2)
 
     def extra_repr(self) -> str:
         return plain_settings(self)
 
     def _dereverberate(self, X: Tensor, lengths: Tensor) -> Tensor:
-        mics, count = X.shape[2:]
-        lags = range(self.delay, self.delay + self.taps)
-        stacked = torch.cat([X, *(pad(X, (lag, 0))[..., :count] for lag in lags)], 2)
-        frames, dry = lay_out(stacked, lengths), X
-        usual = abs2(X).mean(2, keepdim=True).sum(3, keepdim=True) * frames.share.real
-        past = frames.spectra()[:, :, mics:]
+        """To (batch, mic, frame, freq). The past is whitened, so single precision is enough."""
+        (mics, count), heard = X.shape[2:], lay_out(X, lengths)
+        C = heard.covariance()
+        power = diagonal(C).mean(2, keepdim=True)
+        D = cholesky(C, DEPENDENT * power.detach().expand(-1, -1, mics))[1]
+        scale = inverse_root(power)[..., None]
+        both = torch.cat([scale * identity_like(C), D], 2).to(X.dtype)
+        now, white = heard.project(both).spectra().permute(0, 2, 3, 1).chunk(2, 1)
+        white = pad(white, (0, 0, self.delay + self.taps - 1, 0))
+        past = (white[:, :, tap : tap + count] for tap in range(self.taps))
+        frames = lay_out(torch.cat([now, *past], 1).permute(0, 3, 1, 2), lengths)
+
+        eye = identity_like(C).expand_as(C)
+        rows = pad(eye, (0, mics * self.taps))
         for _ in range(self.n_iter):
-            power = abs2(dry).mean(2, keepdim=True).maximum(self.floor * usual)
-            V = unfold(frames.covariances(inverse_root(power) ** 2)[:, :, 0])
+            weight = 1 / (frames.project(rows.to(X.dtype)).energy() / mics).clamp_min(self.floor)
+            V = precise(unfold(frames.covariances(weight)[:, :, 0]))
             R, P = V[..., mics:, mics:], V[..., mics:, :mics]
-            R = R + (LOADING * diagonal(R) + (diagonal(R) == 0)).diag_embed()
-            dry = X - torch.cholesky_solve(P, torch.linalg.cholesky_ex(R)[0]).mH @ past
-        return dry
+            load = LOADING * torch.finfo(X.dtype).eps * diagonal(R) + (diagonal(R) == 0)
+            factor = torch.linalg.cholesky_ex(R + load.diag_embed())[0]
+            rows = torch.cat([eye, -torch.cholesky_solve(P, factor).mH], 3)
+        rows = rows * power[..., None] * scale
+        return frames.project(rows.to(X.dtype)).spectra().permute(0, 2, 3, 1)

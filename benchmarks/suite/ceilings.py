@@ -21,7 +21,7 @@ def bandwidth(size, device):
 
 @cache
 def arithmetic(device):
-    """Single-precision operations a second in a large matrix product, whether torch's or NumPy's."""
+    """Single-precision operations a second in a large matrix product, by torch or NumPy."""
     matrix = torch.ones((1536, 1536) if device.type == "cpu" else (8192, 8192), device=device)
     choices = [matrix, matrix.numpy()] if matrix.is_cpu else [matrix]
     return 2 * len(matrix) ** 3 / min(_best(lambda m=m: m @ m, device) for m in choices)
@@ -30,4 +30,6 @@ def arithmetic(device):
 def floor(read, working_set, operations, device):
     """The least seconds for so many bytes and operations, and which of the two sets it."""
     size = min(max(int(working_set).bit_length() - 1, 20), 29)
-    return max((read / bandwidth(size, device), "memory"), (operations / arithmetic(device), "sums"))
+    return max(
+        (read / bandwidth(size, device), "memory"), (operations / arithmetic(device), "sums")
+    )

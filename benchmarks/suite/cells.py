@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,13 +10,16 @@ from torchbss import STFT, ops
 from torchbss.objectives import best_sdr
 
 from ..memory import Peak
+from ..peers import Contender
 from ..timing import seconds
 from . import ceilings
 from .inputs import RATE, SCORED, record
 
-# On a CPU, a peer is timed on this much and scaled up, which spares it the cost of a large input.
-PEER_ENTRIES = 1 << 22  # of the spectra; a quarter of it with the backward pass
+# Peers are first tried on a part of the input. One that would take too long or too much memory
+# for the whole is timed on that part and scaled up, which spares it the cost of a large input.
+PEER_ENTRIES = 1 << 21  # of the spectra, on a CPU
 PEER_FRAMES = 64  # of a loop over frames
+PEER_SECONDS, PEER_MEGABYTES = 5, 6000
 TOLERANCE = 0.05  # between the kernels and the torch form, after all iterations
 
 
@@ -39,33 +41,30 @@ class Cell(NamedTuple):
 
 
 class Trial:
-    """A contender with its input made ready."""
+    """A contender with its input made ready. Its figures are scaled up to the whole recording."""
 
-    def __init__(self, run, inputs, finish, backward, scale=1.0):
-        self.run, self.inputs, self.finish = run, inputs, finish
-        self.backward, self.scale = backward, scale
-        self.times, self.outputs, self.gradient = [], [], None
+    def __init__(self, contender, part, input, backward, scale=1.0):
+        self.contender, self.part, self.input = contender, part, contender.prepare(input)
+        self.backward, self.scale, self.times = backward, scale, []
 
     def __call__(self):
-        self.outputs = []
-        for x in self.inputs:
-            with torch.inference_mode(not self.backward):
-                y = self.run(x := x.detach().requires_grad_() if self.backward else x)
-            if self.backward:
-                y.backward(y.detach() / y.numel())
-                y, self.gradient = y.detach(), x.grad
-            self.outputs.append(y)
+        self.results = []
+        x = self.input.detach().requires_grad_() if self.backward else self.input
+        with torch.inference_mode(not self.backward):
+            y = self.contender.run(x)
+        if self.backward:
+            y.backward(y.detach() / y.numel())
+        self.results = [y.detach(), x.grad] if self.backward else [y]
 
     def time(self, device):
         self.times.append(seconds(self, device))
-        return self.times[-1] * self.scale
 
-    def first(self, device):
+    def start(self, device):
         """Its first run, which also gives its peak memory."""
         with Peak(device) as peak:
-            taken = self.time(device)
-        self.megabytes = peak.bytes * self.scale / 1e6 if len(self.inputs) == 1 else peak.bytes / 1e6
-        return taken
+            self.time(device)
+        self.megabytes = peak.bytes / 1e6
+        return self
 
     @property
     def median(self):
@@ -83,11 +82,11 @@ class Stand:
     def ours(self, part):
         lengths = part.lengths if self.job.on_waves else self.stft.frames(part.lengths)
         lengths = lengths if lengths.min() < lengths.max() else None
-        run = lambda x: self.job.ours(x, lengths)  # noqa: E731
-        return Trial(run, [self._input(part.wave)], lambda y: y, self.backward)
+        contender = Contender(lambda x: self.job.ours(x, lengths))
+        return Trial(contender, part, self._input(part.wave), self.backward)
 
     def peers(self):
-        """Each on the padded batch, and item by item: {(name, way): (trial, its part)}."""
+        """Those that may be the fastest, as (name, trial), on the padded batch or item by item."""
         usable = {
             name: peer
             for name, peer in self.job.peers.items()
@@ -95,16 +94,24 @@ class Stand:
         }
         if len(usable) > 1:
             usable.pop("plain torch", None)
-        part, found = self._peers_part(), {}
-        ways = {"batched": ([part.wave], self.whole.wave.numel() / part.wave.numel())}
-        if len(self.whole.wave) > 1:
-            scale = float(self.whole.lengths.sum() / part.lengths[0])
-            ways["by item"] = [part.wave[:1]], scale
-        for name, peer in usable.items():
-            for way, (waves, scale) in ways.items():
-                inputs = [peer.prepare(self._input(wave)) for wave in waves]
-                found[name, way] = Trial(peer.run, inputs, peer.finish, self.backward, scale)
-        return found, part
+        batch, _, samples = self.whole.wave.shape
+        ways = {1: float(self.whole.lengths.sum()) / samples, batch: 1.0}  # calls for so many items
+        found = [
+            (name, self._peer(peer, *way, cut=True), way)
+            for name, peer in usable.items()
+            for way in ways.items()
+        ]
+        least = min(trial.median for _, trial, _ in found)
+        for name, trial, (items, calls) in found:
+            share = trial.scale / calls
+            if trial.median < 1.5 * least:
+                fits = (
+                    trial.median < PEER_SECONDS * calls and trial.megabytes * share < PEER_MEGABYTES
+                )
+                whole = share > 1 and fits
+                trial = self._peer(trial.contender, items, calls, cut=False) if whole else trial
+                trial.megabytes *= trial.scale / calls
+                yield name, trial
 
     def check(self):
         """Refuse to time a wrong answer."""
@@ -113,20 +120,20 @@ class Stand:
         fused()
         with ops.backend("torch"):
             plain()
-        pairs = {"output": (fused.outputs[0], plain.outputs[0])}
-        pairs |= {"gradient": (fused.gradient, plain.gradient)} if self.backward else {}
-        for name, (ours, definition) in pairs.items():
+        for name, ours, definition in zip(
+            ("output", "gradient"), fused.results, plain.results, strict=False
+        ):
             if not (error := torch.dist(ours, definition) / definition.norm()) < TOLERANCE:
                 raise ArithmeticError(f"the {name} differs from the torch form's by {error:.1e}")
 
-    def sdr(self, trial, part):
+    def sdr(self, trial):
         """Of the first item, where the job separates and the trial saw enough of it."""
-        y, samples = trial.finish(trial.outputs[0])[:1].cpu(), part.wave.shape[2]
+        y, samples = trial.contender.finish(trial.results[0])[:1].cpu(), trial.part.wave.shape[2]
         enough = samples >= min(SCORED, self.whole.wave.shape[2])
         if not self.job.talkers or not enough or not y.isfinite().all():
             return math.nan
         y = y if self.job.on_waves else self.stft.inverse(y, samples)
-        return float(best_sdr(y[..., -SCORED:], part.talkers[..., -SCORED:]))
+        return float(best_sdr(y[..., -SCORED:], trial.part.talkers[..., -SCORED:]))
 
     def floor(self):
         entries, cost = self.per_sample * self.whole.lengths.double(), 3 if self.backward else 1
@@ -140,37 +147,38 @@ class Stand:
         wave = wave.to(self.device)
         return wave.contiguous() if self.job.on_waves else self.stft(wave).contiguous()
 
-    def _peers_part(self):
-        batch, _, samples = self.whole.wave.shape
-        if self.job.online:
+    def _peer(self, contender, items, calls, cut):
+        samples = size = self.whole.wave.shape[2]
+        if cut and self.job.online:
             samples = min(samples, PEER_FRAMES * self.stft.hop)
-        if self.device.type == "cpu":
-            most = max(PEER_ENTRIES / (4 if self.backward else 1) / self.per_sample, SCORED)
-            samples, batch = min(samples, int(most)), max(int(most // samples), 1)
-        return self.whole.first(batch, samples)
+        part = self.whole.first(items, samples)
+        if cut and self.device.type == "cpu":
+            most = int(max(PEER_ENTRIES / self.per_sample, SCORED))
+            part = part.first(max(most // samples, 1), most)
+        scale = calls * items * size / part.wave[:, 0].numel()
+        trial = Trial(contender, part, self._input(part.wave), self.backward, scale)
+        return trial.start(self.device)
 
 
 def measure(name, job, shape, backward, device, budget):
-    """Contenders take turns for `budget` seconds, but a call that takes longer is timed once."""
+    """Contenders take turns for about `budget` seconds each. A much longer call is timed once."""
     stand = Stand(job, shape, backward, device)
     stand.check()
-    ours, (rivals, part) = stand.ours(stand.whole), stand.peers()
-    first = {key: trial.first(device) for key, trial in rivals.items()}
-    rivals = {key: rivals[key] for key in first if first[key] < 2 * min(first.values())}
-    ours.first(device)
-    if not all(result.isfinite().all() for result in (*ours.outputs, ours.gradient) if result is not None):
+    rivals, ours = [*stand.peers()], stand.ours(stand.whole).start(device)
+    if not all(result.isfinite().all() for result in ours.results):
         raise ArithmeticError("the result is not finite")
-
-    for turn in range(100):
-        trials = [t for t in (ours, *rivals.values()) if sum(t.times) < budget * (1 + (turn < 3))]
-        list(map(partial(Trial.time, device=device), trials))
-        if len(trials) <= len(rivals) and turn >= 3:
+    trials = [ours, *(trial for _, trial in rivals)]
+    for turn in range(50):
+        if turn >= 3 and max(sum(trial.times) for trial in trials) > budget:
             break
-    (peer, _), best = min(rivals.items(), key=lambda pair: pair[1].median)
+        for trial in trials:
+            if sum(trial.times) < 5 * budget:
+                trial.time(device)
+    peer, best = min(rivals, key=lambda pair: pair[1].median)
     least, ceiling = stand.floor()
     return Cell(
         *(name, str(shape), "backward" if backward else "forward"),
         *(1e3 * ours.median, peer, 1e3 * best.median, best.median / ours.median, best.scale != 1),
-        *(stand.sdr(ours, stand.whole), stand.sdr(best, part)),
+        *(stand.sdr(ours), stand.sdr(best)),
         *(ours.megabytes, best.megabytes, least / ours.median, ceiling),
     )

@@ -1,4 +1,4 @@
-"""What a process pays before it is warm: imports, compilation, and a length that it has not seen."""
+"""What a process pays before it is warm: imports, compilation, and a new length."""
 
 import json
 import os

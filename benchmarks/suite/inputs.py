@@ -71,7 +71,7 @@ def scene(mics, talkers, seed):
 
 
 def record(shape, talkers, seed=0):
-    """The scene over and over, from another start in each item, and with hiss that never repeats."""
+    """The scene over and over, from another start in each item, with hiss that never repeats."""
     images, samples = scene(shape.mics, talkers, seed), round(shape.seconds * RATE)
     generator = torch.Generator().manual_seed(seed)
     times = (torch.arange(samples) + RATE // 2 + 3001 * torch.arange(shape.batch)[:, None]) % SCORED

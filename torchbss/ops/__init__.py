@@ -12,6 +12,7 @@ from torch import Tensor
 from ..checks import check_choice
 from .frames import Frames, power_law, tracked, valid
 from .library import Batch
+from .memory import empty
 from .tuned import TunedFrames
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "backend",
     "backend_for",
     "chosen_backend",
+    "empty",
     "lay_out",
     "power_law",
     "tracked",
@@ -74,8 +76,8 @@ def lay_out(X: Tensor, lengths: Tensor) -> Frames:
     """Copy spectra (batch, freq, mic, frame) to the layout that their backend reads fastest."""
     _, bins, mics, frames = X.shape
     share = lengths.clamp_min(1).to(X.dtype).reciprocal().view(-1, 1, 1, 1)
-    name = backend_for(X.device, X.dtype, mics)
-    if name == "torch":
+    name = backend_for(X.device, X.dtype, min(mics, KERNEL_MICS[-1]))
+    if name == "torch" or (name == "triton" and mics not in KERNEL_MICS):  # Registers run out.
         data = torch.where(valid(lengths, frames)[:, None, None], X, 0)
         return Frames(data.contiguous(), lengths, share, bins)
     batch = Batch(lengths.clone(), bins, frames, name)  # The caller may reuse its lengths.

@@ -24,16 +24,23 @@ def _unpack(batch: Batch, wants: Wants, dX: Tensor) -> Gradients:
     return (batch.pack(dX),)
 
 
-def _covariance(batch: Batch, wants: Wants, Q: Tensor, Z: Tensor) -> Gradients:
-    return (batch.project((Q + Q.mH).to(torch.complex64), Z),)
+# The passes below add the gradient of Z to `dZ`, if it is wanted, and return the others.
 
 
-def _project(batch: Batch, wants: Wants, dY: Tensor, W: Tensor, Z: Tensor) -> Gradients:
+def _covariance(batch: Batch, wants: Wants, dZ: Tensor, Q: Tensor, Z: Tensor) -> Gradients:
+    batch.project_add((Q + Q.mH).to(torch.complex64), Z, dZ)
+    return ()
+
+
+def _project(
+    batch: Batch, wants: Wants, dZ: Tensor | None, dY: Tensor, W: Tensor, Z: Tensor
+) -> Gradients:
     dW = batch.correlate(dY, Z).to(torch.complex64) if wants[0] else None
-    return dW, batch.project(W.mH, dY) if wants[1] else None
-
-
-# The passes below are quadratic in Z. They add its gradient to `dZ`, and return the others.
+    if dZ is dY:
+        batch.project_(W.mH, dY)
+    elif dZ is not None:
+        batch.project_add(W.mH, dY, dZ)
+    return (dW,)
 
 
 def _covariances(
@@ -73,12 +80,15 @@ def _moment(
 def _law_moment(
     batch: Batch, wants: Wants, dZ: Tensor | None, Q: Tensor, W: Tensor, law: Tensor, Z: Tensor
 ) -> Gradients:
+    if batch.backend == "numba" and not wants[1]:  # All that follows, in half the time.
+        return batch.law_adjoint(Q, W, law, Z, dZ), None
     r, dg = batch.power(W, True, Z), batch.cross_power(W, Q, True, Z)
     with torch.enable_grad():
-        inputs = r.requires_grad_(), law.detach().requires_grad_()
+        inputs = r.requires_grad_(), law.detach().requires_grad_(wants[1])
         g = power_law(*inputs)
-    dr, dlaw = torch.autograd.grad(g, inputs, dg)
-    return _through(batch, wants, dZ, [Term(g, Q), Term(dr, None)], W, Z), dlaw
+    dr, *dlaw = torch.autograd.grad(g, inputs[: 1 + wants[1]], dg)
+    dW = _through(batch, wants, dZ, [Term(g.detach(), Q), Term(dr, None)], W, Z)
+    return dW, dlaw[0] if dlaw else None
 
 
 def _through(
@@ -105,8 +115,9 @@ def _stacked(triples: list[tuple[Tensor, Tensor, Tensor]]) -> list[Tensor]:
 
 
 LINEAR: dict[str, Callable] = {"pack": _pack, "unpack": _unpack}  # These need no inputs kept.
-OTHERS: dict[str, Callable] = {"covariance": _covariance, "project": _project}
-QUADRATIC: dict[str, Callable] = {
+ADDING: dict[str, Callable] = {
+    "covariance": _covariance,
+    "project": _project,
     "covariances": _covariances,
     "energy": _energy,
     "power": _power,
@@ -126,14 +137,14 @@ def _backward(name: str, ctx: Any, grad: Tensor, dZ: Tensor | None = None) -> Gr
     kept = [p if t is None else t for p, t in zip(ctx.plain, ctx.saved_tensors, strict=True)]
     batch, inputs = Batch(*kept[:FIELDS]), kept[FIELDS:]
     wants = ctx.needs_input_grad[FIELDS:]
-    if name not in QUADRATIC:
-        return *[None] * FIELDS, *(LINEAR | OTHERS)[name](batch, wants, grad, *inputs)
+    if name in LINEAR:
+        return *[None] * FIELDS, *LINEAR[name](batch, wants, grad, *inputs)
     if wants[len(inputs) - 1] and dZ is None:
-        dZ = torch.zeros_like(inputs[-1])
-    return *[None] * FIELDS, *QUADRATIC[name](batch, wants, dZ, grad, *inputs), dZ
+        dZ = batch.zeros_like(inputs[-1])
+    return *[None] * FIELDS, *ADDING[name](batch, wants, dZ, grad, *inputs), dZ
 
 
-for _name in LINEAR | OTHERS | QUADRATIC:
+for _name in LINEAR | ADDING:
     torch.library.register_autograd(
         OPERATORS[_name],
         partial(_backward, _name),
@@ -150,7 +161,7 @@ torch.library.register_autograd(OPERATORS["ogive_steps"], _refuse, lib=LIBRARY)
 
 
 class Chained(Function):
-    """A quadratic operator, named by the last argument, that hands Z on for the next one to use.
+    """An operator, named by the last argument, that hands Z on for the next one to use.
 
     The gradient of Z then travels back along that chain as one buffer that each pass adds to,
     where autograd would allocate and sum one per iteration.
@@ -161,10 +172,13 @@ class Chained(Function):
         *inputs, ctx.name_of_pass = arguments
         _keep(ctx.name_of_pass, ctx, inputs)
         ctx.set_materialize_grads(False)
-        return OPERATORS[ctx.name_of_pass](*inputs), inputs[-1]
+        ctx.data_shape = inputs[-1].shape
+        return getattr(Batch(*inputs[:FIELDS]), ctx.name_of_pass)(*inputs[FIELDS:]), inputs[-1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, dZ: Tensor | None) -> Gradients:
         if grad is None:
             return *[None] * (len(ctx.plain) - 1), dZ, None
+        if dZ is None and ctx.name_of_pass == "project" and grad.shape == ctx.data_shape:
+            dZ = grad = grad.contiguous()  # That is another chain's buffer, and can become ours.
         return *_backward(ctx.name_of_pass, ctx, grad, dZ), None

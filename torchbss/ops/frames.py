@@ -13,7 +13,8 @@ from ..linalg import abs2, fold, precise
 
 def power_law(power: Tensor, law: Tensor) -> Tensor:
     """The weight (α + β power)^-γ, for law = (α, β, γ)."""
-    return (law[0] + law[1] * power) ** -law[2]
+    offset, slope, exponent = law.unbind()
+    return torch.addcmul(offset, slope, power) ** -exponent
 
 
 def valid(lengths: Tensor, size: int) -> Tensor:

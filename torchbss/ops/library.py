@@ -1,4 +1,4 @@
-"""The kernels as operators of torch, `torch.ops.torchbss`, which export and profilers can see.
+"""The kernels as operators of torch, `torch.ops.torchbss`, which torch's tools can see.
 
 Each method of `Passes` is one. It takes the fields of `Batch`, and then the method's arguments.
 """
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..eager import watched
+from .frames import tracked
 from .passes import Passes
 
 # `torch.library.custom_op` would import the compiler, which takes a second.
@@ -25,11 +27,13 @@ PASSES = {
     "energy": "Tensor Z) -> Tensor",
     "project": "Tensor W, Tensor Z) -> Tensor",
     "project_": "Tensor W, Tensor(a!) Z) -> ()",
+    "project_add": "Tensor W, Tensor Z, Tensor(a!) total) -> ()",
     "power": "Tensor W, bool pooled, Tensor Z) -> Tensor",
     "cross_power": "Tensor W, Tensor Q, bool pooled, Tensor Z) -> Tensor",
     "forms": "Tensor H, bool pooled, Tensor Z) -> Tensor",
     "moment": "Tensor W, Tensor weight, Tensor Z) -> Tensor",
     "law_moment": "Tensor W, Tensor law, Tensor Z) -> Tensor",
+    "law_adjoint": "Tensor Q, Tensor W, Tensor law, Tensor Z, Tensor(a!)? total) -> Tensor",
     "spread": "Tensor A, Tensor weight, Tensor W, Tensor Z, Tensor(a!) total) -> ()",
     "spread_forms": "Tensor H, Tensor weight, Tensor Z, Tensor(a!) total) -> ()",
     "ogive_steps": "Tensor W, Tensor? q, Tensor? basis, Tensor law, Tensor rates, Tensor Z)"
@@ -71,10 +75,14 @@ class Batch(NamedTuple):
         return kernels_of(self.backend, __package__).Kernels(*self[:3], dry)
 
     def __getattr__(self, name: str) -> Callable:
-        """The methods of `Passes`, through their operators where they have one."""
-        if name in OPERATORS:
-            return partial(OPERATORS[name], *self)
-        return getattr(self.kernels(dry=True), name)
+        """The methods of `Passes`."""
+        return partial(self._call, name) if name in PASSES else getattr(self.kernels(True), name)
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        """On short inputs an operator costs as much as its kernel, so use it only if need be."""
+        if tracked(*arguments) or watched():
+            return OPERATORS[name](*self, *arguments)
+        return getattr(self.kernels(dry=False), name)(*arguments)
 
 
 FIELDS = len(Batch._fields)

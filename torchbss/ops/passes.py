@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..linalg import fold
+from .memory import empty
 
 
 class Passes:
@@ -63,6 +64,13 @@ class Passes:
         """The same for square W, in the place of Z."""
         Z.copy_(self.project(W, Z))
 
+    def project_add(self, W: Tensor, Z: Tensor, total: Tensor) -> None:
+        """Add W x to `total`, which is packed and contiguous."""
+        total += self.project(W, Z)
+
+    def zeros_like(self, Z: Tensor) -> Tensor:
+        return self._new(Z.dtype, *Z.shape[1:]).zero_()
+
     def power(self, W: Tensor, pooled: bool, Z: Tensor) -> Tensor:
         """|W x|², summed over bins if `pooled`."""
         return self.cross_power(W, W, pooled, Z)
@@ -82,6 +90,12 @@ class Passes:
 
     def law_moment(self, W: Tensor, law: Tensor, Z: Tensor) -> Tensor:
         """`moment` with a power law of the pooled power as its weight."""
+        raise NotImplementedError
+
+    def law_adjoint(
+        self, Q: Tensor, W: Tensor, law: Tensor, Z: Tensor, total: Tensor | None
+    ) -> Tensor:
+        """W's gradient, where Q is that of `law_moment`; Z's is added to `total`. CPU only."""
         raise NotImplementedError
 
     def spread(self, A: Tensor, weight: Tensor, W: Tensor, Z: Tensor, total: Tensor) -> None:
@@ -111,4 +125,4 @@ class Passes:
         raise NotImplementedError
 
     def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(self.batch, *shape, dtype=dtype, device=self.lengths.device)
+        return empty((self.batch, *shape), dtype, self.lengths.device)

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from .derivatives import Chained
 from .frames import Frames, tracked
-from .library import OPERATORS, Batch
+from .library import Batch
 
 
 @dataclass
@@ -21,7 +21,7 @@ class TunedFrames(Frames):
         return self.batch.unpack(self.data)
 
     def covariance(self) -> Tensor:
-        return self.batch.covariance(self.data) * self.share
+        return self._run("covariance") * self.share
 
     def covariances(self, weight: Tensor) -> Tensor:
         return self._run("covariances", weight) * self.share.real[..., None]
@@ -33,7 +33,7 @@ class TunedFrames(Frames):
         # On a CPU, fresh pages cost several times what the pass does.
         in_place = last_use and W.is_cpu and W.shape[2] == W.shape[3]
         if not in_place or tracked(W, self.data) or is_compiling():
-            return replace(self, data=self.batch.project(W, self.data))
+            return replace(self, data=self._run("project", W))
         self.batch.project_(W, self.data)
         return replace(self)
 
@@ -48,6 +48,6 @@ class TunedFrames(Frames):
 
     def _run(self, name: str, *inputs: Any) -> Tensor:
         if not tracked(self.data) or is_compiling():
-            return OPERATORS[name](*self.batch, *inputs, self.data)
+            return getattr(self.batch, name)(*inputs, self.data)
         result, self.data = Chained.apply(*self.batch, *inputs, self.data, name)
         return result

@@ -62,7 +62,7 @@ class AuxIVA(Separator):
         level = mixture.level.to(start.real.dtype) ** 2
 
         def step(W: Tensor, memory: Memory, _: Rate) -> tuple[Tensor, Memory, Tensor]:
-            new = UPDATES[self.update](W, mixture.flattened(mixture.weighting.covariances(W)))
+            new = UPDATES[self.update](W, mixture.flat * mixture.weighting.covariances(W))
             # Gauss leaves a source's scale free, and every prior expects a mean power of one.
             new = new * inverse_root((level * norm2(new)).mean(1, keepdim=True))
             return new, memory, new - W

@@ -1,5 +1,6 @@
 """The module around an algorithm: arguments in, `Fit` out."""
 
+from dataclasses import replace
 from functools import partial
 from inspect import signature
 from typing import Any, ClassVar
@@ -129,7 +130,7 @@ class Separator(nn.Module):
             sample_rate: In Hz, for a `cue` or a frequency band. X must then be one-sided.
             postfilter: Whether to follow the filters by a gain per bin and frame.
         """
-        if unknown := keywords.keys() - signature(self.settings).parameters.keys():
+        if unknown := keywords and keywords.keys() - signature(self.settings).parameters.keys():
             raise TypeError(f"{type(self).__name__} takes no argument {', '.join(sorted(unknown))}")
         X = check_spectra(X)
         check_reference(self.reference or 0, X.shape[2])
@@ -161,6 +162,7 @@ class Separator(nn.Module):
     ) -> Fit:
         # Two channels that have nothing in common may be two talkers, one to a channel.
         voters = (2 if self.sources(X.shape[2]) == 1 else 3) if self.screen else None
+        presence = None if presence is None else presence[..., : X.shape[3]]
         aim, mpdr = Aim(steering, presence, kind), self.start_filter == "mpdr"
         found = whiten(X, lengths, voters)
         mixture = analyse(found, aim, self.prior, self.reference, mpdr, self.balance)
@@ -170,17 +172,19 @@ class Separator(nn.Module):
         )
         outcome = iterate(iteration, self._rates(), self.tol, keep, mixture.weighting, training)
 
-        rows = iteration.rows(outcome.path[-1])
+        mixture, rows = replace(mixture, frames=outcome.frames), iteration.rows(outcome.path[-1])
         finite = rows.detach().abs().sum((1, 2, 3)).isfinite()
         status = mixture.status | Status.DIVERGED.where(~finite)
         if self.tol is not None:
             status = status | Status.NOT_CONVERGED.where(~outcome.stopped)
         failed = (Status.TOO_SHORT | Status.DIVERGED).is_set(status)
         on_frames, demix, mixing = minimal_distortion(or_reference(rows, failed, mixture), mixture)
-        output = mixture.frames.project(on_frames, last_use=not with_gains).spectra()
+        filtered = mixture.frames.project(on_frames, last_use=not with_gains)
+        output = filtered.spectra()
         if with_gains and X.shape[2] > 1:
             untouched = (failed | Status.ONE_CHANNEL.is_set(status))[:, None, None, None]
-            output = torch.where(untouched, output, postfilter(on_frames, output, mixture))
+            cleaned = postfilter(on_frames, filtered, output, mixture)
+            output = torch.where(untouched, output, cleaned) if maybe(untouched) else cleaned
 
         history = None
         if keep:

@@ -73,9 +73,10 @@ def _median(levels: Tensor) -> Tensor:
 
 def _against_the_others(levels: Tensor) -> Tensor:
     """Levels (..., mic, frame) less the median of the other channels, and less the usual gap."""
-    mics = torch.arange(levels.shape[-2], device=levels.device)
-    others = (mics[:, None] + mics[1:]) % len(mics)
-    gap = levels - levels.mT[..., others].nanmedian(-1).values.mT
+    ranked = levels.sort(-2).values  # NaN comes last.
+    middle = ((levels.isfinite().sum(-2, keepdim=True) - 2) // 2).clamp_min(0)
+    lower, upper = ranked.gather(-2, middle), ranked.gather(-2, middle + 1)
+    gap = levels - torch.where(levels > lower, lower, upper)
     return gap - _median(gap)
 
 

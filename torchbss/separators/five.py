@@ -53,19 +53,26 @@ class FIVE(Separator):
         start = unit(mixture.start @ mixture.colour).to(frames.dtype)
         image = unit(mixture.image).to(start.dtype)
 
-        def background(v: Tensor) -> Tensor:
-            """The weight of a Gaussian for what the filter leaves of the reference microphone."""
-            power = frames.power(image - dot(image, v) * v, pooled=True)
+        def both_weights(v: Tensor) -> Tensor:
+            """The talker's, and a Gaussian's for what the filter leaves of the reference."""
+            rest = image - dot(image, v) * v
+            if weighting.pooled:  # One pass over the data serves both.
+                talker, power = frames.power(torch.cat([v, rest], 2), pooled=True).split(1, 2)
+                weight = weighting.weigh(talker)
+            else:
+                weight, power = weighting.weights(v), frames.power(rest, pooled=True)
             usual = power.sum(3, keepdim=True) * frames.share.real + ROUNDING * frames.bins
-            return 1 / (power / usual + BACKGROUND_FLOOR)
+            background = 1 / (power / usual + BACKGROUND_FLOOR)
+            # Joined with bins innermost, as the kernels read them.
+            pair = weight.transpose(1, 3), background.expand_as(weight).transpose(1, 3)
+            return torch.cat(pair, 2).transpose(1, 3)
 
         def step(v: Tensor, memory: Memory, _: Rate) -> tuple[Tensor, Memory, Tensor]:
-            weight = weighting.weights(v)
             # Once both vary, talker and background can trade places. So without a cue, the talker
             # is found first: the memory is empty until a step has been taken.
-            if self.background == "varying" and (memory or mixture.absence is not None):
-                weight = torch.cat([weight, background(v).expand_as(weight)], 2)
-            new = quietest(v, mixture.flattened(frames.covariances(weight)))
+            both = self.background == "varying" and (memory or mixture.absence is not None)
+            weight = both_weights(v) if both else weighting.weights(v)
+            new = quietest(v, mixture.flat * frames.covariances(weight))
             return new, (v,), new - v
 
         return Iteration(start, (), repeated(step), rows=lambda v: v)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .fit import Fit
 
@@ -12,23 +13,38 @@ CACHE_BYTES_PER_THREAD = 8 << 20
 
 
 def in_groups(
-    fit: Callable[..., Fit], entry_bytes: int, first: Tensor, *others: Tensor | None
+    fit: Callable[..., Fit],
+    entry_bytes: int,
+    first: Tensor,
+    lengths: Tensor,
+    *others: Tensor | None,
 ) -> Fit:
-    """fit(first, *others), on as many items at a time as the cache holds.
+    """fit(first, lengths, *others), on as many items at a time as the cache holds.
 
-    Each entry of `first` takes `entry_bytes` as part of a spectrum.
+    Each entry of `first` takes `entry_bytes` as part of a spectrum. Its last axis is time, as is
+    that of the output, and a group gets no more of it than its longest item fills.
     """
     if not first.is_cpu or torch.compiler.is_compiling():
-        return fit(first, *others)
-    item_bytes = entry_bytes * first.shape[1:].numel()
-    size = max(CACHE_BYTES_PER_THREAD * torch.get_num_threads() // item_bytes, 1)
-    if size >= len(first):
-        return fit(first, *others)
-    groups = (slice(start, start + size) for start in range(0, len(first), size))
-    pairs = zip(first.split(size), groups, strict=True)
-    return _join(
-        [fit(part, *(t if t is None else t[group] for t in others)) for part, group in pairs]
+        return fit(first, lengths, *others)
+    counts, size = lengths.tolist(), first.shape[-1]
+    room = (
+        CACHE_BYTES_PER_THREAD * torch.get_num_threads() // entry_bytes // first.shape[1:-1].numel()
     )
+    if len(counts) == 1 or len(counts) * size <= room:
+        return fit(first, lengths, *others)
+    items, longest = [0], [1]  # per group
+    for count in counts:
+        if items[-1] and (items[-1] + 1) * max(longest[-1], count) > room:
+            items, longest = [*items, 0], [*longest, 1]
+        items[-1], longest[-1] = items[-1] + 1, max(longest[-1], count)
+    parts = ([None] * len(items) if t is None else t.split(items) for t in (lengths, *others))
+    groups = zip(first.split(items), longest, *parts, strict=True)
+    fits = (fit(part[..., :length], *rest) for part, length, *rest in groups)
+    return _join([f._replace(output=_padded(f.output, size)) for f in fits])
+
+
+def _padded(output: Tensor, size: int) -> Tensor:
+    return pad(output, (0, size - output.shape[-1])) if output.shape[-1] < size else output
 
 
 def _join(parts: list[Any]) -> Any:

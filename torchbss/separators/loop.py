@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..eager import maybe
 from ..linalg import abs2
-from ..ops import backend, chosen_backend
+from ..ops import Frames, backend, chosen_backend
 from ..rules import Memory, Rate
 from ..weighting import State, Weighting
 
@@ -49,6 +50,8 @@ class Outcome(NamedTuple):
     residuals: list[Tensor]
     iterations: Tensor
     stopped: Tensor
+    # The data for later passes. The graph can reach the old object, which must not hold the graph.
+    frames: Frames
 
 
 class Progress(NamedTuple):
@@ -92,7 +95,11 @@ def iterate(
             break
     skipped = len(rates) - len(now.path) if keep else 0
     path = [*now.path, *[now.W] * (1 + skipped)]
-    return Outcome(path, [*now.residuals, *[now.residual] * skipped], now.iterations, now.stopped)
+    residuals, frames = (
+        [*now.residuals, *[now.residual] * skipped],
+        replace(weighting.frames, data=state[1]),
+    )
+    return Outcome(path, residuals, now.iterations, now.stopped, frames)
 
 
 def _watched_step(

@@ -34,6 +34,7 @@ class Mixture:
     colour: Tensor  # L, with C = L Lᴴ; (batch, freq, mic, mic)
     whiten: Tensor  # D, with D C Dᴴ = I on the live directions
     level: Tensor  # (batch, freq, 1, 1); its square averages one over the bins
+    flat: Tensor  # what turns weighted covariances of u into those of D x
     steering: Tensor  # the starting mixing vector as a row, aᴴ; (batch, freq, 1, mic)
     start: Tensor  # the starting filter on the microphones, with wᴴa = 1
     image: Tensor  # the filter on D x that gives the reference microphone
@@ -46,10 +47,6 @@ class Mixture:
     @property
     def absence(self) -> Tensor | None:
         return self.weighting.absence
-
-    def flattened(self, covariances: Tensor) -> Tensor:
-        """Weighted covariances of u, as those of D x."""
-        return covariances * inverse_root(self.level[..., None].to(covariances.dtype) ** 2) ** 2
 
 
 class Aim(NamedTuple):
@@ -86,8 +83,21 @@ def analyse(
 
     white = frames.project((level * D).to(frames.dtype), last_use=True)
     weighting = Weighting(prior, white, absence)
+    flat = inverse_root(level[..., None].to(frames.dtype.to_real()) ** 2) ** 2
     mixture = Mixture(
-        white, L, D, level, steering, start, image, aim.kind, weighting, chosen, dropped, status
+        white,
+        L,
+        D,
+        level,
+        flat,
+        steering,
+        start,
+        image,
+        aim.kind,
+        weighting,
+        chosen,
+        dropped,
+        status,
     )
     return mixture if aim.presence is None else _started_from_absence(mixture)
 
@@ -113,7 +123,7 @@ def _started_from_absence(mixture: Mixture) -> Mixture:
     """Start from the filter that is quietest where the talker is absent."""
     assert mixture.absence is not None
     frames, L = mixture.frames, mixture.colour
-    V = mixture.flattened(frames.covariances(mixture.absence))
+    V = mixture.flat * frames.covariances(mixture.absence)
     v = quietest(unit(mixture.start @ L).to(frames.dtype), V).to(L.dtype)
     steering = v @ L.mH
     scale = L.shape[3] ** 0.5 * inverse_root(norm2(steering))

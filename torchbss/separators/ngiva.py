@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .. import rules
 from ..checks import check_choice
 from ..linalg import abs2, dot, identity_like, inverse_root
+from ..ops.scan import each_bin
 from ..priors import Gauss, Laplace
 from ..rules import Memory, Rate, Rule
 from .base import Separator
@@ -25,6 +26,18 @@ RULES: dict[str, tuple[Callable[[float], Rule], float, Callable[[], nn.Module]]]
 HEADROOM = 100.0
 # A nonholonomic step grows with its bin's level, and above this power it would overshoot.
 LOUD = 6.0
+
+
+@each_bin
+def _rotate(
+    W: Tensor, moment: Tensor, damping: Tensor, rate: Rate, *memory: Tensor, rule: Rule
+) -> tuple[Tensor, ...]:
+    """The next W, its squared norm, the gradient and the rule's state."""
+    G = moment @ W.mH
+    W, memory = rule.update(
+        W, G * damping if getattr(rule, "nonholonomic", False) else G, memory, rate
+    )
+    return W, abs2(W).sum((2, 3), keepdim=True), G * (1 - identity_like(G)), *memory
 
 
 class NGIVA(Separator):
@@ -72,18 +85,14 @@ class NGIVA(Separator):
         W = starting_rows(mixture).to(mixture.frames.dtype)
         # Laplace wants its sources at a level that depends on the number of bins: start there.
         W = W * inverse_root(dot(moment(W), W).real.mean(1, keepdim=True)) ** 2
-        limit = HEADROOM * _energy(W) + 1e-20
-        off_diagonal = 1 - identity_like(W)
-        damping = (LOUD / mixture.level.square().clamp_min(LOUD)).to(W.dtype)
-        keeps_levels = getattr(self.rule, "nonholonomic", False)
+        limit = HEADROOM * abs2(W).sum((1, 2, 3), keepdim=True) + 1e-20
+        damping = (LOUD / mixture.level.square().clamp_min(LOUD)).to(limit.dtype)
 
         def step(W: Tensor, memory: Memory, rate: Rate) -> tuple[Tensor, Memory, Tensor]:
-            G = moment(W) @ W.mH
-            W, memory = self.rule.update(W, G * damping if keeps_levels else G, memory, rate)
-            return W * (_energy(W) / limit).clamp_min(1).rsqrt(), memory, G * off_diagonal
+            W, size, gradient, *after = _rotate(
+                W, moment(W), damping, rate, *memory, rule=self.rule
+            )
+            excess = (size.sum(1, keepdim=True) / limit).clamp_min(1)
+            return W * excess.rsqrt(), tuple(after), gradient
 
         return Iteration(W, self.rule.init(W), repeated(step), rows=lambda W: W)
-
-
-def _energy(W: Tensor) -> Tensor:
-    return abs2(W).sum((1, 2, 3), keepdim=True)

@@ -10,6 +10,7 @@ from ..checks import check_broadcast, check_choice
 from ..learned import current
 from ..linalg import dot, identity_like, inverse_root, norm2, unit
 from ..ops import Frames, TunedFrames, tracked
+from ..ops.scan import each_bin
 from ..priors import Gauss
 from ..rules import Memory, Rate, Rule
 from ..stft import frequencies
@@ -33,7 +34,7 @@ STEP_SIZES = {
 
 def gradient(v: Tensor, moment: Tensor, guard: Tensor) -> Tensor:
     """−Δᴴ of Algorithm 1 for a row v on white data, where the mixing vector is vᴴ / ‖v‖²."""
-    return moment / (dot(moment, v) + guard) - v / (dot(v, v) + guard)
+    return moment / (dot(moment, v).real + guard) - v / (norm2(v) + guard)
 
 
 def natural(direction: Tensor, steering: Tensor) -> Tensor:
@@ -44,6 +45,25 @@ def natural(direction: Tensor, steering: Tensor) -> Tensor:
     first, rest = steering[..., :1], steering[..., 1:]  # γ* and gᴴ
     blocked = direction[..., :1] * rest - direction[..., 1:] * first
     return torch.cat([dot(blocked, rest), -blocked * first.conj()], -1)
+
+
+@each_bin
+def _descend(
+    W: Tensor, moment: Tensor, guard: Tensor, rate: Rate, *others: Tensor, rule: Rule, steps: str
+) -> tuple[Tensor, ...]:
+    """The next W, its gradient and the rule's state.
+
+    `others` is that state, after a basis unless the `steps` are on "white" data.
+    """
+    if steps == "white":
+        direction = delta = gradient(W, moment, guard)
+    else:
+        basis, others = others[0], others[1:]
+        v = W @ basis
+        delta = gradient(v, moment, guard) @ basis.mH
+        direction = natural(delta, unit(v @ basis.mH)) if steps == "natural" else delta
+    W, memory = rule.update(W, direction, others, rate)
+    return W, delta, *memory
 
 
 class OGIVE(Separator):
@@ -120,20 +140,17 @@ class OGIVE(Separator):
         basis = None
         if self.preconditioner != "whiten":
             basis = torch.where(whitened, identity_like(v), mixture.colour * scale).to(frames.dtype)
-        guard = ((scale == 0) + 1e-20).to(frames.dtype)  # Empty bins get a gradient of 0 / 1.
-        weighting = mixture.weighting
+        guard = ((scale == 0) + 1e-20).to(W.real.dtype)  # Empty bins get a gradient of 0 / 1.
+        weighting, bases = mixture.weighting, () if basis is None else (basis,)
+        kind = {"whiten": "white", "natural": "natural"}.get(self.preconditioner, "plain")
 
         def rows(W: Tensor) -> Tensor:
             return W if basis is None else W @ basis
 
         def step(W: Tensor, memory: Memory, rate: Rate) -> tuple[Tensor, Memory, Tensor]:
-            v = rows(W)
-            direction = delta = gradient(v, weighting.moment(v), guard)
-            if basis is not None:
-                direction = delta = delta @ basis.mH
-                if self.preconditioner == "natural":
-                    direction = natural(delta, unit(v @ basis.mH))
-            return *self.rule.update(W, direction, memory, rate), delta
+            moment, others = weighting.moment(rows(W)), (*bases, *memory)
+            W, delta, *after = _descend(W, moment, guard, rate, *others, rule=self.rule, steps=kind)
+            return W, tuple(after), delta
 
         steps = self._fused_steps(frames, weighting.law, basis) or repeated(step)
         return Iteration(W, self.rule.init(W), steps, rows)

@@ -1,28 +1,27 @@
 """Updates of filters from weighted covariances, on tensors or on the stand-ins of `ops.scan`."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..linalg import TINY, abs2, diagonal, dot, norm2, solve_positive, unfold
+from ..linalg import TINY, abs2, diagonal, dot, identity_like, norm2, solve_positive, unfold
 from ..ops.scan import each_bin
 
 LOADING = 1e-6  # of a weighted covariance of white data, against rounding
-SQUARINGS = 6
-
-
-def identity(like: Tensor) -> Tensor:
-    return like.real.new_tensor(np.eye(like.shape[-1]))
+SQUARINGS, STEPS = 3, 8  # of inverse iteration, which make 64 plain steps
 
 
 def mean_diagonal(matrices: Tensor) -> Tensor:
     return diagonal(matrices).mean(-1, keepdim=True)[..., None]
 
 
+def solve_rows(G: Tensor, B: Tensor) -> Tensor:
+    """G⁻¹ B, where G holds the products of filter rows. A zero row gets zeros."""
+    return solve_positive(G + (1e-6 * diagonal(G) + TINY).diag_embed(), B)
+
+
 def mixing(W: Tensor, WC: Tensor) -> Tensor:
-    """C Wᴴ (W C Wᴴ)⁻¹, which is W⁻¹ if W is square. A zero row gets a zero column."""
-    G = WC @ W.mH
-    return solve_positive(G + (1e-6 * diagonal(G) + TINY).diag_embed(), WC).mH
+    """C Wᴴ (W C Wᴴ)⁻¹, which is W⁻¹ if W is square."""
+    return solve_rows(WC @ W.mH, WC).mH
 
 
 def project(V: Tensor, A: Tensor, k: int, a: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -42,7 +41,7 @@ def project(V: Tensor, A: Tensor, k: int, a: Tensor | None = None) -> tuple[Tens
 
 def _definite(folded: Tensor) -> Tensor:
     """A weighted covariance of white data, with what the data lacks made the most expensive."""
-    eye, missing = identity(folded), ~(diagonal(folded) > 0)
+    eye, missing = identity_like(folded), ~(diagonal(folded) > 0)
     load = (LOADING + missing[..., None] * folded.shape[-1]) * mean_diagonal(folded) + TINY
     return unfold(folded + load * eye)
 
@@ -60,7 +59,7 @@ def project_each(W: Tensor, V: Tensor) -> Tensor:
 @each_bin
 def steer_each(W: Tensor, V: Tensor) -> Tensor:
     """Iterative source steering: each row of a square W in turn is taken out of all the others."""
-    covariances, eye = [_definite(V[:, :, n]) for n in range(W.shape[2])], identity(W)
+    covariances, eye = [_definite(V[:, :, n]) for n in range(W.shape[2])], identity_like(W)
     for k in range(W.shape[2]):
         w, own = W[:, :, k, None], eye[:, k, None]
         weighted = torch.cat([w @ covariance for covariance in covariances], 2)
@@ -76,10 +75,12 @@ def quietest(v: Tensor, V: Tensor) -> Tensor:
     V holds that matrix, folded, and then C unless it is the identity. Squaring makes many steps of
     few. Where two eigenvalues tie, v keeps its mix of them, so its gradient stays bounded.
     """
-    C = unfold(V[:, :, 1]) if V.shape[2] > 1 else identity(V) + 0 * v
+    C = unfold(V[:, :, 1]) if V.shape[2] > 1 else identity_like(V) + 0 * v
     power = solve_positive(_definite(V[:, :, 0]), C)
     for _ in range(SQUARINGS):
         power = power * (norm2(power).sum(2, keepdim=True) + TINY**2).rsqrt()
         power = power @ power
-    found = v @ power.mH
-    return found * (norm2(found) + TINY**2).rsqrt()
+    for _ in range(STEPS):
+        v = v @ power.mH
+        v = v * (norm2(v) + TINY**2).rsqrt()
+    return v

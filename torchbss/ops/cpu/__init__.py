@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..memory import empty
 from ..passes import Passes
-from . import kernels, ogive, threads
+from . import kernels, laws, ogive, openmp
 from .simd import FRAMES, LANES
 
 
@@ -32,13 +33,13 @@ class Kernels(Passes):
 
     def pack(self, X: Tensor) -> Tensor:
         Z = self._packed(X.shape[2])
-        self._fill(kernels.pack, self.lengths, self._strided(X), Z)
+        if not self.dry:  # The kernel takes X as it lies in memory.
+            self._fill(kernels.pack, self.lengths, X.numpy(force=True).transpose(0, 3, 2, 1), Z)
         return Z
 
     def unpack(self, Z: Tensor) -> Tensor:
-        shape, order = (self.batch, self.bins, Z.shape[3], self.frames), (0, 3, 2, 1)
-        X = torch.empty_permuted(shape, order, dtype=torch.complex64, device=Z.device).zero_()
-        self._sum(kernels.unpack, self.lengths, Z, X.permute(order))
+        X = self._by_frame(torch.complex64, Z.shape[3], self.bins)
+        self._fill(kernels.unpack, self.lengths, Z, X.transpose(1, 3))
         return X
 
     def correlate(self, Y: Tensor, Z: Tensor) -> Tensor:
@@ -53,45 +54,59 @@ class Kernels(Passes):
 
     def covariances(self, weight: Tensor, Z: Tensor) -> Tensor:
         mics = Z.shape[3]
-        out = self._new(torch.float32, weight.shape[2], mics, mics, Z.shape[2] * LANES)
-        self._launch(kernels.covariances, self.lengths, self._tiled(weight), Z, out)
-        return out[..., : self.bins].movedim(-1, 1)
+        out = self._new(torch.float32, self.bins, weight.shape[2], mics, mics)
+        self._launch(kernels.covariances, self.lengths, weight.transpose(1, 3), Z, out)
+        return out
 
     def energy(self, Z: Tensor) -> Tensor:
-        R = self._new(torch.float32, *Z.shape[1:3], 1, FRAMES, LANES)
-        self._fill(kernels.energy, Z, R)
-        return self._untiled(R)
+        R = self._by_frame(torch.float32, 1, self.bins)
+        self._fill(kernels.energy, Z, R.transpose(1, 3))
+        return R
 
     def project(self, W: Tensor, Z: Tensor) -> Tensor:
         Y = self._packed(W.shape[2])
-        self._fill(kernels.project, W, Z, Y)
+        self._fill(kernels.project, W, Z, False, Y)
         return Y
 
     def project_(self, W: Tensor, Z: Tensor) -> None:
-        self._fill(kernels.project, W, Z, Z)
+        self._fill(kernels.project, W, Z, False, Z)
+
+    def project_add(self, W: Tensor, Z: Tensor, total: Tensor) -> None:
+        self._sum(kernels.project, W, Z, True, total)
 
     def cross_power(self, W: Tensor, Q: Tensor, pooled: bool, Z: Tensor) -> Tensor:
         w = W.contiguous()  # The kernel does half the work if it is given one array twice.
-        return self._powers(kernels.power, (w, w if Q is W else Q), pooled, Z)
+        R = self._by_frame(torch.float32, W.shape[2], 1 if pooled else self.bins)
+        self._fill(kernels.power, w, w if Q is W else Q, Z, R.transpose(1, 3))
+        return R
 
     def forms(self, H: Tensor, pooled: bool, Z: Tensor) -> Tensor:
-        return self._powers(kernels.forms, (H.flatten(3),), pooled, Z)
+        R = self._by_frame(torch.float32, H.shape[2], 1 if pooled else self.bins).zero_()
+        self._sum(kernels.forms, H.flatten(3), Z, R.transpose(1, 3))
+        return R
 
     def moment(self, W: Tensor, weight: Tensor, Z: Tensor) -> Tensor:
         out = self._new(torch.complex64, *W.shape[1:])
-        self._sum(kernels.moment, W, self._tiled(weight), Z, out)
+        self._sum(kernels.moment, W, weight.transpose(1, 3), Z, out)
         return out
 
     def law_moment(self, W: Tensor, law: Tensor, Z: Tensor) -> Tensor:
         out = self._new(torch.complex64, *W.shape[1:])
-        self._sum(kernels.law_moment, W, law, Z, out)
+        self._sum(laws.law_moment, W, law, Z, out)
+        return out
+
+    def law_adjoint(
+        self, Q: Tensor, W: Tensor, law: Tensor, Z: Tensor, total: Tensor | None
+    ) -> Tensor:
+        out = self._new(torch.complex64, *W.shape[1:])
+        self._sum(laws.law_adjoint, Q, W, law, Z, Z[:0] if total is None else total, out)
         return out
 
     def spread(self, A: Tensor, weight: Tensor, W: Tensor, Z: Tensor, total: Tensor) -> None:
-        self._sum(kernels.spread, A, self._tiled(weight), W, Z, total)
+        self._sum(kernels.spread, A, weight.transpose(1, 3), W, Z, total)
 
     def spread_forms(self, H: Tensor, weight: Tensor, Z: Tensor, total: Tensor) -> None:
-        self._sum(kernels.spread_forms, H.flatten(3), self._tiled(weight), Z, total)
+        self._sum(kernels.spread_forms, H.flatten(3), weight.transpose(1, 3), Z, total)
 
     def ogive_steps(
         self,
@@ -111,9 +126,9 @@ class Kernels(Passes):
     def _launch(self, kernel: Callable, *arguments: Any) -> None:
         if not self.dry:
             plain = (
-                a.contiguous().numpy(force=True) if torch.is_tensor(a) else a for a in arguments
+                a.contiguous().numpy(force=True) if isinstance(a, Tensor) else a for a in arguments
             )
-            kernel(threads.count(), *plain)
+            kernel(openmp.count(), *plain)
 
     def _sum(self, kernel: Callable, *arguments: Any) -> None:
         """Launch over the valid frames."""
@@ -125,32 +140,12 @@ class Kernels(Passes):
         if not self.dry:
             self._launch(kernel, _spans((self.frames,) * self.batch, self.frames), *arguments)
 
-    def _powers(self, kernel: Callable, matrices: tuple, pooled: bool, Z: Tensor) -> Tensor:
-        blocks, rows = 1 if pooled else Z.shape[2], matrices[0].shape[2]
-        R = self._new(torch.float32, Z.shape[1], blocks, rows, FRAMES, LANES).zero_()
-        self._sum(kernel, *matrices, Z, R)
-        return self._untiled(R.sum(-1, keepdim=True) if pooled else R)
+    def _by_frame(self, dtype: torch.dtype, rows: int, bins: int) -> Tensor:
+        """(batch, freq, row, frame), with frames outermost in memory and bins innermost."""
+        return empty(
+            (self.batch, bins, rows, self.frames), dtype, self.lengths.device, (0, 3, 2, 1)
+        )
 
     def _packed(self, channels: int) -> Tensor:
-        return self._new(torch.float32, *self._grid(self.bins), channels, 2, FRAMES, LANES)
-
-    def _untiled(self, R: Tensor) -> Tensor:
-        rows, bins = R.shape[3], 1 if R.shape[5] == 1 else self.bins
-        out = self._new(torch.float32, self.frames, rows, bins)
-        self._fill(kernels.untile, R, out)
-        return out.permute(0, 3, 2, 1)
-
-    def _tiled(self, weight: Tensor) -> Tensor:
-        """Weights in the kernels' layout; one that all bins share fills a single block."""
-        weight = weight.expand(-1, LANES, -1, -1) if weight.shape[1] == 1 else weight
-        G = self._new(torch.float32, *self._grid(weight.shape[1]), weight.shape[2], FRAMES, LANES)
-        self._fill(kernels.tile, self._strided(weight), G)
-        return G
-
-    def _grid(self, bins: int) -> tuple[int, int]:
-        """The numbers of runs and of blocks."""
-        return (self.frames + FRAMES - 1) // FRAMES, (bins + LANES - 1) // LANES
-
-    def _strided(self, tensor: Tensor) -> NDArray | None:
-        """For a kernel that takes it as it lies in memory."""
-        return None if self.dry else tensor.numpy(force=True)
+        runs, blocks = (self.frames + FRAMES - 1) // FRAMES, (self.bins + LANES - 1) // LANES
+        return self._new(torch.float32, runs, blocks, channels, 2, FRAMES, LANES)

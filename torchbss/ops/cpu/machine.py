@@ -1,7 +1,8 @@
-"""From LLVM's text form to a function in memory, through a cache on disk."""
+"""From LLVM's text form to a function in memory, and a cache on disk for what was compiled."""
 
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,13 +13,39 @@ _engines: list[binding.ExecutionEngine] = []  # A function lives as long as its 
 
 
 @global_compiler_lock  # LLVM's shared context is not safe under threads.
-def compiled(text: str, name: str) -> int:
-    """The address of the function `name` that the text defines."""
+def compiled(text: str) -> bytes:
+    module = binding.parse_assembly(text)
+    module.verify()
+    return _machine().emit_object(module)
+
+
+@global_compiler_lock
+def loaded(code: bytes, name: str) -> int:
+    """The address of the function `name` in compiled code."""
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
-    engine.add_object_file(binding.ObjectFileRef.from_data(_machine_code(text)))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _engines.append(engine)
     return engine.get_function_address(name)
+
+
+def cached(name: str | None, build: Callable[[], bytes]) -> bytes:
+    """What was built under this name on such a processor. Without a name nothing is kept.
+
+    An entry starts with the hash of its content, so a damaged one is built again.
+    """
+    if name is None:
+        return build()
+    path = _folder() / _hash(repr((name, _host(), binding.llvm_version_info)).encode()).hex()
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == _hash(stored[32:]):
+            return stored[32:]
+    built = build()
+    with suppress(OSError):  # no writable folder, as in a read-only container
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(_hash(built) + built)
+    return built
 
 
 def _machine() -> binding.TargetMachine:
@@ -30,22 +57,6 @@ def _machine() -> binding.TargetMachine:
 
 def _host() -> tuple[str, str]:
     return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-
-
-def _machine_code(text: str) -> bytes:
-    """A cache entry starts with the hash of its code, so a damaged one is compiled again."""
-    path = _folder() / _hash(repr((text, _host(), binding.llvm_version_info)).encode()).hex()
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == _hash(stored[32:]):
-            return stored[32:]
-    module = binding.parse_assembly(text)
-    module.verify()
-    code = _machine().emit_object(module)
-    with suppress(OSError):  # no writable folder, as in a read-only container
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_hash(code) + code)
-    return code
 
 
 def _folder() -> Path:

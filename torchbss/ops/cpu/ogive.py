@@ -3,7 +3,8 @@
 import numpy as np
 
 from .jit import kernel, task
-from .kernels import Array, law_moment
+from .laws import law_moment
+from .layout import Array
 
 
 @kernel

@@ -8,7 +8,7 @@ The functions below exist only inside compiled code and do not check bounds.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import binding, ir
@@ -20,6 +20,8 @@ FRAMES = 4  # a complex tile then takes eight registers
 SIZE = FRAMES * LANES
 # Allows fused multiply-add, but keeps NaN and infinity meaningful.
 FLAGS = ("contract", "reassoc", "nsz")
+
+_BIT, _INT, _INDEX = cgutils.bool_t, cgutils.int32_t, cgutils.intp_t
 
 Index = Any  # a tuple of integers
 Parts = Sequence[ir.Value]  # [real] or [real, imaginary]
@@ -62,17 +64,44 @@ class Code:
 
     def pointers(self, array: ir.Value, index: ir.Value, size: int, parts: int) -> Parts:
         """The addresses of `parts` consecutive vectors, starting at array[index]."""
-        view = self.context.make_array(self.array)(self.context, self.builder, array)
-        leading = cgutils.unpack_tuple(self.builder, index)
-        full = leading + [cgutils.intp_t(0)] * (len(view.shape.type) - len(leading))
+        view, leading = self._view(array), cgutils.unpack_tuple(self.builder, index)
+        full = leading + [_INDEX(0)] * (len(view.shape.type) - len(leading))
         first = cgutils.get_item_pointer(self.context, self.builder, self.array, view, full)
         is_double = self.array.dtype == types.float64  # type: ignore[union-attr]
         vector = ir.VectorType(ir.DoubleType() if is_double else ir.FloatType(), size)
         first = self.builder.bitcast(first, vector.as_pointer())
-        return [self.builder.gep(first, [cgutils.intp_t(k)]) for k in range(parts)]
+        return [self.builder.gep(first, [_INDEX(k)]) for k in range(parts)]
 
     def read(self, array: ir.Value, index: ir.Value, size: int, parts: int) -> Parts:
         return [self.builder.load(p, align=4) for p in self.pointers(array, index, size, parts)]
+
+    def join(self, vectors: Parts) -> ir.Value:
+        """A power of two of vectors, end to end."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [self.pick(a, range(2 * a.type.count), b) for a, b in pairs]
+        return vectors[0]
+
+    def call(self, name: str, result: ir.Type, *inputs: ir.Value) -> ir.Value:
+        kind = ir.FunctionType(result, [value.type for value in inputs])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, inputs)
+
+    def rows(self, array: ir.Value, index: ir.Value, parts: int) -> Iterator[Parts]:
+        """For each frame of a tile in an array (batch, frame, row, bin): its address and mask."""
+        builder, size = self.builder, parts * LANES
+        _, frames, _, bins = cgutils.unpack_tuple(builder, self._view(array).shape)
+        _, first, _, f = cgutils.unpack_tuple(builder, index)
+        left = builder.mul(builder.sub(bins, f), _INDEX(parts))
+        for k in range(FRAMES):
+            t = builder.add(first, _INDEX(k))
+            count = builder.select(builder.icmp_signed("<", t, frames), left, _INDEX(0))
+            name, kind = f"llvm.get.active.lane.mask.v{size}i1.i32", ir.VectorType(_BIT, size)
+            mask = self.call(name, kind, _INT(0), builder.trunc(count, _INT))
+            yield *self.pointers(array, builder.insert_value(index, t, 1), size, 1), mask
+
+    def _view(self, array: ir.Value) -> Any:
+        return self.context.make_array(self.array)(self.context, self.builder, array)
 
 
 def _lower(result: types.Type, inputs: Sequence[types.Type], body: Callable[..., Any]) -> Any:
@@ -102,35 +131,72 @@ def load(_: Any, array: types.Array, index: Index) -> Any:
     return _lower(tile, (array, index), lambda code, a, i: code.read(a, i, SIZE, tile.parts))
 
 
-def _fetch(adjacent: int) -> Any:
-    """Make a function that reads a tile from complex64 (batch, freq, mic, frame), from an index on.
+@intrinsic
+def fetch(_: Any, array: types.Array, index: Index) -> Any:
+    """A tile from an ordinary array (batch, frame, row, bin), with zeros beyond its ends.
 
-    The numbers along axis `adjacent`, which is freq or frame, must follow each other in memory.
+    Its bins must be adjacent in memory.
     """
-    across, (count, size) = 4 - adjacent, (FRAMES, LANES) if adjacent == 1 else (LANES, FRAMES)
-    places = [
-        t * LANES + f if adjacent == 1 else f * FRAMES + t
-        for t in range(FRAMES)
-        for f in range(LANES)
-    ]
+    tile = COMPLEX if array.dtype == types.complex64 else REAL
 
-    def body(code: Code, array: ir.Value, index: ir.Value) -> Parts:
+    def body(code: Code, a: ir.Value, i: ir.Value) -> Parts:
+        kind = ir.VectorType(ir.FloatType(), tile.parts * LANES)
+        name = f"llvm.masked.load.v{kind.count}f32.p0"
+        rows = code.rows(a, i, tile.parts)
+        whole = code.join([code.call(name, kind, p, _INT(4), mask, kind(None)) for p, mask in rows])
+        return [code.pick(whole, range(k, whole.type.count, tile.parts)) for k in range(tile.parts)]
+
+    return _lower(tile, (array, index), body)
+
+
+@intrinsic
+def put(_: Any, array: types.Array, index: Index, tile: Tile) -> Any:
+    """The inverse of `fetch`."""
+
+    def body(code: Code, a: ir.Value, i: ir.Value, parts: Parts) -> None:
+        name = f"llvm.masked.store.v{len(parts) * LANES}f32.p0"
+        for t, (pointer, mask) in enumerate(code.rows(a, i, len(parts))):
+            lanes = [k * SIZE + t * LANES + f for f in range(LANES) for k in range(len(parts))]
+            row = code.pick(parts[0], lanes, parts[-1])
+            code.call(name, ir.VoidType(), row, pointer, _INT(4), mask)
+
+    return _lower(types.void, (array, index, tile), body)
+
+
+@intrinsic
+def fetch_across(_: Any, array: types.Array, index: Index) -> Any:
+    """A whole tile from complex64 (batch, frame, row, bin) whose frames are adjacent in memory."""
+
+    def body(code: Code, a: ir.Value, i: ir.Value) -> Parts:
         builder = code.builder
-        rows: list[ir.Value] = []
-        for k in range(count):
-            place = builder.add(builder.extract_value(index, across), cgutils.intp_t(k))
-            rows += code.read(array, builder.insert_value(index, place, across), 2 * size, 1)
-        while len(rows) > 1:
-            rows = [
-                code.pick(a, range(2 * a.type.count), b)
-                for a, b in zip(rows[::2], rows[1::2], strict=True)
-            ]
-        return [code.pick(rows[0], [2 * place + part for place in places]) for part in (0, 1)]
+        bins = (builder.add(builder.extract_value(i, 3), _INDEX(f)) for f in range(LANES))
+        whole = code.join(
+            [code.read(a, builder.insert_value(i, f, 3), 2 * FRAMES, 1)[0] for f in bins]
+        )
+        places = [f * FRAMES + t for t in range(FRAMES) for f in range(LANES)]
+        return [code.pick(whole, [2 * place + part for place in places]) for part in (0, 1)]
 
-    return intrinsic(lambda _, array, index: _lower(COMPLEX, (array, index), body))
+    return _lower(COMPLEX, (array, index), body)
 
 
-fetch_by_frame, fetch_by_bin = _fetch(adjacent=1), _fetch(adjacent=3)
+@intrinsic
+def pooled(_: Any, tile: Tile) -> Any:
+    """In every bin of a real tile, the sum over its bins."""
+
+    def body(code: Code, z: Parts) -> Parts:
+        total = z[0]
+        for bit in range(LANES.bit_length() - 1):
+            total = code.add(total, code.pick(total, [n ^ 1 << bit for n in range(SIZE)]))
+        return [total]
+
+    return _lower(REAL, (tile,), body)
+
+
+@intrinsic
+def first_bin(_: Any, tile: Tile) -> Any:
+    """In every bin of a real tile, its first."""
+    lanes = [n - n % LANES for n in range(SIZE)]
+    return _lower(REAL, (tile,), lambda code, z: [code.pick(z[0], lanes)])
 
 
 @intrinsic

@@ -1,86 +1,165 @@
-"""Small-matrix work as one kernel: a function of each bin alone is a scan of one frame."""
+"""Small-matrix work as one kernel, in place of many torch operations that each do little."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.autograd import Function
 
+from ...eager import tracing, watched
+from .. import backend_for
+from ..frames import tracked
 from ..library import LIBRARY, define, first_order_only, kernels_of
 from .graph import Graph
 from .layout import Field, Layout
+from .plan import Plan, name_of
 from .program import Program
 
 FUNCTIONS: dict[str, Callable] = {}  # by the name that an exported program knows them by
-GROUP = 96  # The bins of all items are dealt out in groups, so that one kernel serves any size.
+GROUP = 144  # The bins of all items are dealt out in groups, so that one kernel serves any size.
+
+Traceable = TypeVar("Traceable", bound=Callable)
 
 
-class Traced(NamedTuple):
-    program: Program
-    inputs: Layout
-    output: Layout
-    both: Layout
+def each_bin(function: Traceable) -> Traceable:
+    """Run as a kernel a function that treats each bin of each item on its own.
+
+    It takes tensors (batch, freq, ...), the first of them complex with a last axis of microphones,
+    and returns one or a tuple. The others may have a batch or freq axis of one, or be a float that
+    stands for a tensor (1, 1, 1, 1). It may use what `Symbols` has. Its keywords are compiled in;
+    if they hold code from outside torchbss, it runs as torch.
+    """
+    if FUNCTIONS.setdefault(function.__name__, function) is not function:
+        raise ValueError(f"another function already runs as the kernel {function.__name__!r}")
+
+    @wraps(function)
+    def run(*given: Any, **keywords: Any) -> Any:
+        first = given[0]
+        backend = backend_for(first.device, first.dtype, first.shape[-1])
+        if backend == "torch" or (keywords and (tracing() or not _is_ours(*keywords.values()))):
+            return function(*given, **keywords)
+        tensors = [_as_tensor(value, first) for value in given]
+        kernel, training = _prepare(function, _fields(tensors), **keywords), tracked(*tensors)
+        if not kernel.plan.fits(backend, first.device, training):
+            return function(*given, **keywords)
+        if watched() and not keywords:
+            results = forward(function.__name__, backend, tensors)
+        elif training:
+            results = Fused.apply(kernel, backend, *tensors)
+        else:
+            results = kernel.forward(backend, tensors)
+        return results[0] if kernel.single else tuple(results)
+
+    return cast(Traceable, run)
 
 
-def trace(name: str, tensors: Sequence[Tensor]) -> Traced:
-    return _trace(FUNCTIONS[name], tuple(Field.of(tensor, 0) for tensor in tensors))
+class Kernel(NamedTuple):
+    plan: Plan
+    inputs: Sequence[Field]
+    outputs: Sequence[Field]
+    single: bool  # whether the function returns a bare tensor
 
+    def forward(self, backend: str | None, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Without a backend, only the shapes."""
+        return _run(backend, self.plan, tensors, self.outputs)
 
-@lru_cache(maxsize=256)
-def _trace(function: Callable, fields: tuple[Field, ...]) -> Traced:
-    graph, inputs, output = Graph(), Layout(fields, GROUP), Layout(fields[:1], GROUP)
-    values = output.values([function(*inputs.symbols(graph, "input"))])
-    program = Program(graph, GROUP, inputs.slots, [], values, [])
-    return Traced(program, inputs, output, Layout([*fields, fields[0]], GROUP))
+    def adjoint(self, backend: str | None, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """From the inputs and then the outputs' gradients, the inputs' gradients in every bin."""
+        return _run(backend, self.plan.adjoint, tensors, self.inputs)
 
 
 def _run(
-    backend: str, program: Program, given: Layout, found: Layout, tensors: Sequence[Tensor]
+    backend: str | None, plan: Plan, tensors: Sequence[Tensor], fields: Sequence[Field]
 ) -> list[Tensor]:
-    batch, bins = tensors[0].shape[:2]
-
-    def grouped(tensor: Tensor) -> Tensor:
-        padding = (0, 0) * (tensor.ndim - 2) + (0, -batch * bins % GROUP)
-        return pad(tensor.flatten(0, 1), padding).unflatten(0, (-1, GROUP))
-
-    inputs = given.pack([*map(grouped, tensors)])
-    outputs = inputs.new_empty(len(inputs), found.slots, found.row)
-    kernels_of(backend, __package__).run(program, inputs, inputs[:, None], outputs[:, None])
-    rows = (z.flatten(0, 1)[: batch * bins] for z in found.unpack(outputs))
-    return [z.unflatten(0, (batch, bins)).contiguous() for z in rows]
+    size = tensors[0].shape[:2]
+    outputs = [tensors[0].new_empty((*size, *field.shape), dtype=field.dtype) for field in fields]
+    if backend:
+        full = (
+            t if t.shape[:2] in (size, (1, 1)) else t.expand(*size, *t.shape[2:]) for t in tensors
+        )
+        inputs = [t.resolve_conj().resolve_neg().contiguous() for t in full]
+        kernels_of(backend, __package__).run_bins(plan, size.numel(), inputs, outputs)
+    return outputs
 
 
-def _forward(name: str, backend: str, W: Tensor, V: Tensor) -> Tensor:
-    program, inputs, output, _ = trace(name, (W, V))
-    return _run(backend, program, inputs, output, (W, V))[0]
+def _is_ours(*keywords: Any) -> bool:
+    return all(type(value).__module__.startswith(("torchbss.", "builtins")) for value in keywords)
 
 
-def _adjoint(name: str, backend: str, W: Tensor, V: Tensor, grad: Tensor) -> list[Tensor]:
-    program, inputs, _, both = trace(name, (W, V))
-    return _run(backend, program.adjoint, both, inputs, (W, V, grad))
+def _as_tensor(value: Tensor | float, like: Tensor) -> Tensor:
+    if not isinstance(value, Tensor):
+        return like.new_full((1, 1, 1, 1), value, dtype=torch.float32)
+    if not value.ndim:
+        value = value.to(like.device).view(1, 1, 1, 1)
+    return value.to(torch.complex64 if value.is_complex() else torch.float32)
 
 
-ARGUMENTS = "str function, str backend, Tensor W, Tensor V"
-forward = define(
-    f"each_bin({ARGUMENTS}) -> Tensor", _forward, lambda *a: a[2].new_empty(a[2].shape)
-)
-adjoint = define(
-    f"each_bin_adjoint({ARGUMENTS}, Tensor grad) -> Tensor[]",
-    _adjoint,
-    lambda *a: [tensor.new_empty(tensor.shape) for tensor in a[2:4]],
+def _fields(tensors: Sequence[Tensor]) -> tuple[Field, ...]:
+    return tuple(Field(tuple(map(int, t.shape[2:])), t.is_complex()) for t in tensors)
+
+
+@cache
+def _prepare(function: Callable, fields: tuple[Field, ...], **keywords: Any) -> Kernel:
+    def call(given: Sequence[Any]) -> Sequence[Any]:
+        found = function(*given, **keywords)
+        return found if isinstance(found, tuple) else [found]
+
+    inputs = Layout(fields, GROUP)
+    samples = call(inputs.samples())
+    outputs = Layout(_fields(samples), GROUP)
+
+    def trace() -> Program:
+        graph = Graph()
+        values = outputs.values(call(inputs.symbols(graph, "input")))
+        return Program(graph, GROUP, inputs.slots, [], values, [])
+
+    name = name_of((function, fields, *keywords.items()))
+    plan = Plan(name, trace, 0, inputs.slots, outputs.slots)
+    return Kernel(plan, fields, outputs.fields, isinstance(samples, list))
+
+
+class Fused(Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, backend: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.kernel, ctx.backend = kernel, backend
+        ctx.save_for_backward(*tensors)
+        return tuple(kernel.forward(backend, tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        first_order_only()
+        return None, None, *ctx.kernel.adjoint(ctx.backend, (*ctx.saved_tensors, *grads))
+
+
+# The same as operators, for exported programs.
+
+
+def _operator(real: bool) -> Callable:
+    def run(name: str, backend: str, tensors: list[Tensor], grads: Sequence[Tensor] = ()) -> Any:
+        kernel = _prepare(FUNCTIONS[name], _fields(tensors))
+        method = kernel.adjoint if grads else kernel.forward
+        return method(backend if real else None, [*tensors, *grads])
+
+    return run
+
+
+ARGUMENTS = "str function, str backend, Tensor[] inputs"
+forward, adjoint = (
+    define(f"{head}) -> Tensor[]", _operator(real=True), _operator(real=False))
+    for head in (f"each_bin({ARGUMENTS}", f"each_bin_adjoint({ARGUMENTS}, Tensor[] grads")
 )
 
 
 def _keep(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.names = inputs[:2]
-    ctx.save_for_backward(*inputs[2:])
+    ctx.save_for_backward(*inputs[2])
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     first_order_only()
-    return None, None, *adjoint(*ctx.names, *ctx.saved_tensors, grad)
+    return None, None, adjoint(*ctx.names, [*ctx.saved_tensors], grads)
 
 
 torch.library.register_autograd(forward, _backward, setup_context=_keep, lib=LIBRARY)

@@ -11,43 +11,54 @@ from torch.autograd import Function
 
 from ..derivatives import Gradients
 from ..library import define, first_order_only, kernels_of
+from ..memory import empty
 from .graph import Graph
 from .layout import Field, Layout, row_length
 from .loop import Step, segment_length
+from .plan import Plan, name_of
 from .program import Program
 
 CACHED_BYTES = 1 << 19  # On a CPU, this much of a stream is packed, run and unpacked at a time.
 
 
-PROGRAMS: WeakValueDictionary[int, Program] = WeakValueDictionary()  # of this process, by id
+PLANS: WeakValueDictionary[int, Plan] = WeakValueDictionary()  # of this process, by id
 
 
-def _run(program: int, backend: str, *buffers: Tensor) -> None:
-    kernels_of(backend, __package__).run(PROGRAMS[program], *buffers)
+def _run(plan: int, backend: str, *buffers: Tensor) -> None:
+    kernels_of(backend, __package__).run(PLANS[plan], *buffers)
 
 
 operator = define(
-    "scan(int program, str backend, Tensor(a!) state, Tensor inputs, Tensor(b!) outputs) -> ()",
+    "scan(int plan, str backend, Tensor(a!) state, Tensor inputs, Tensor(b!) outputs) -> ()",
     _run,
     lambda *_: None,
 )
 
 
-class Traced(NamedTuple):
-    program: Program
+class Scan(NamedTuple):
+    plan: Plan
     state: Layout  # the state, then the settings
 
 
 @lru_cache(maxsize=256)
-def trace(step: Step, fields: tuple[Field, ...], changing: int, bins: int, mics: int) -> Traced:
-    """Call the step once on stand-ins. Of `fields`, the first `changing` are its state."""
-    graph, layout, frame = Graph(), Layout(fields, bins), Layout([Field((mics, 1), True)], bins)
-    given: Any = layout.symbols(graph, "state") + frame.symbols(graph, "input")
-    state, y = step(given[:changing], given[-1], *given[changing:-1])
-    found: Any = [*state, *given[changing:-1], y]
-    outputs = Layout([Field(y.shape[2:], True)], bins).values(found[-1:])
-    after, shared = layout.values(found[:-1]), layout.shared(graph, "state")
-    return Traced(Program(graph, bins, frame.slots, after, outputs, shared), layout)
+def prepare(step: Step, fields: tuple[Field, ...], changing: int, bins: int, mics: int) -> Scan:
+    """Of `fields`, the first `changing` are the step's state."""
+    layout, frame = Layout(fields, bins), Layout([Field((mics, 1), True)], bins)
+
+    def call(given: Any) -> list[Any]:
+        state, y = step(given[:changing], given[-1], *given[changing:-1])
+        return [*state, *given[changing:-1], y]
+
+    output = Layout([Field.of(call(layout.samples() + frame.samples())[-1], 0)], bins)
+
+    def trace() -> Program:
+        graph = Graph()
+        *state, y = call(layout.symbols(graph, "state") + frame.symbols(graph, "input"))
+        after, shared = layout.values(state), layout.shared(graph, "state")
+        return Program(graph, bins, frame.slots, after, output.values([y]), shared)
+
+    name = name_of((step, fields, changing, bins, mics))
+    return Scan(Plan(name, trace, layout.slots, frame.slots, output.slots), layout)
 
 
 class Runner:
@@ -58,7 +69,7 @@ class Runner:
 
     def __init__(self, backend: str, like: Tensor) -> None:
         self.backend, self.like = backend, like
-        self._rooms: dict[Program | None, Tensor] = {}
+        self._rooms: dict[Plan | None, Tensor] = {}
 
     def pack(self, *spectra: Tensor) -> Tensor:
         """From tensors (batch, freq, channel, frame), one after the other in each frame."""
@@ -68,10 +79,10 @@ class Runner:
             part.copy_(torch.view_as_real(X.resolve_conj()))
         return buffer
 
-    def run(self, program: Program, state: Tensor, inputs: Tensor) -> Tensor:
-        outputs = self._buffer(program, inputs.shape[1], len(program.outputs))
-        PROGRAMS[id(program)] = program
-        operator(id(program), self.backend, state, inputs, outputs)
+    def run(self, plan: Plan, state: Tensor, inputs: Tensor) -> Tensor:
+        outputs = self._buffer(plan, inputs.shape[1], plan.outputs)
+        PLANS[id(plan)] = plan
+        operator(id(plan), self.backend, state, inputs, outputs)
         return outputs
 
     def unpack(self, buffer: Tensor, out: Tensor) -> None:
@@ -80,7 +91,7 @@ class Runner:
     def _as_spectra(self, buffer: Tensor) -> Tensor:
         return buffer.unflatten(2, (-1, 2))[..., : self.like.shape[1]].permute(0, 4, 2, 1, 3)
 
-    def _buffer(self, owner: Program | None, frames: int, slots: int) -> Tensor:
+    def _buffer(self, owner: Plan | None, frames: int, slots: int) -> Tensor:
         shape = len(self.like), frames, slots, row_length(self.like.shape[1])
         if owner not in self._rooms or self._rooms[owner].shape != shape:
             self._rooms[owner] = self.like.new_empty(shape, dtype=torch.float32)
@@ -89,22 +100,21 @@ class Runner:
 
 def _new_spectra(like: Tensor, channels: int) -> Tensor:
     batch, bins, _, frames = like.shape
-    shape, order = (batch, bins, channels, frames), (0, 2, 3, 1)
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+    return empty((batch, bins, channels, frames), like.dtype, like.device, (0, 2, 3, 1))
 
 
 def forward(
-    backend: str, traced: Traced, X: Tensor, *given: Tensor, checkpoints: list | None = None
+    backend: str, scan: Scan, X: Tensor, *given: Tensor, checkpoints: list | None = None
 ) -> Sequence[Tensor]:
     """The output, then the state and the settings after the last frame."""
-    (program, layout), runner = traced, Runner(backend, X)
-    state, Y = layout.pack(given), _new_spectra(X, len(program.outputs) // 2)
+    (plan, layout), runner = scan, Runner(backend, X)
+    state, Y = layout.pack(given), _new_spectra(X, plan.outputs // 2)
     size = max(CACHED_BYTES // (8 * X.shape[1] * X.shape[2]), 16) if X.is_cpu else X.shape[3]
     size = size if checkpoints is None else segment_length(X)
     for x, y in zip(X.split(size, 3), Y.split(size, 3), strict=True):
         if checkpoints is not None:
             checkpoints.append(state.clone())
-        runner.unpack(runner.run(program, state, runner.pack(x)), out=y)
+        runner.unpack(runner.run(plan, state, runner.pack(x)), out=y)
     return Y, *layout.unpack(state)
 
 
@@ -112,19 +122,17 @@ class Checkpointed(Function):
     """`forward`, keeping the state at the start of each segment. `given` must have every bin."""
 
     @staticmethod
-    def forward(
-        ctx: Any, backend: str, traced: Traced, X: Tensor, *given: Tensor
-    ) -> Sequence[Tensor]:
+    def forward(ctx: Any, backend: str, scan: Scan, X: Tensor, *given: Tensor) -> Sequence[Tensor]:
         checkpoints: list[Tensor] = []
-        Y, *after = forward(backend, traced, X, *given, checkpoints=checkpoints)
-        ctx.backend, ctx.traced = backend, traced
+        Y, *after = forward(backend, scan, X, *given, checkpoints=checkpoints)
+        ctx.backend, ctx.scan = backend, scan
         ctx.save_for_backward(X, *checkpoints)
         return Y, *(tensor.clone() for tensor in after)
 
     @staticmethod
     def backward(ctx: Any, dY: Tensor, *d_after: Tensor) -> Gradients:
         first_order_only()
-        (X, *checkpoints), (program, layout) = ctx.saved_tensors, ctx.traced
+        (X, *checkpoints), (plan, layout) = ctx.saved_tensors, ctx.scan
         runner, d_state, dX = (
             Runner(ctx.backend, X),
             layout.pack(d_after),
@@ -132,6 +140,6 @@ class Checkpointed(Function):
         )
         segments = (tensor.split(segment_length(X), 3) for tensor in (X, dY, dX))
         for state, x, dy, dx in reversed([*zip(checkpoints, *segments, strict=True)]):
-            record = runner.run(program.recording, state.clone(), runner.pack(x, dy))
-            runner.unpack(runner.run(program.adjoint, d_state, record), out=dx)
+            record = runner.run(plan.recording, state.clone(), runner.pack(x, dy))
+            runner.unpack(runner.run(plan.adjoint, d_state, record), out=dx)
         return None, None, dX, *layout.unpack(d_state)

@@ -6,7 +6,7 @@ last. For a sum over bins, the warps of a stream post their shares to each other
 
 import linecache
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..gpu import WARP, launch
 from . import warps
 from .graph import Value
 from .layout import row_length
+from .plan import Plan
 from .program import Program
 
 LARGEST = 45_000  # operations in a program; more would take too long to compile
@@ -56,9 +57,16 @@ def scan(state, inputs, outputs, board, frames, BLOCK: tl.constexpr, PARTS: tl.c
 {after}
 """
 
+BIN_KERNEL = """\
+def each_bin({tensors}, count, BLOCK: tl.constexpr):
+    f = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), count - 1)
+{body}
+"""
 
-def fits(program: Program, device: torch.device) -> bool:
+
+def fits(plan: Plan, device: torch.device) -> bool:
     """The warps of a stream wait for each other, so the card must hold them all at once."""
+    program = plan.program
     if device.type == "cuda":
         room = RESIDENT * torch.cuda.get_device_properties(device).multi_processor_count
         if 2 * triton.cdiv(program.bins, WARP) > room:
@@ -66,8 +74,21 @@ def fits(program: Program, device: torch.device) -> bool:
     return program.size <= LARGEST
 
 
-def run(program: Program, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
+def run_bins(plan: Plan, count: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """As on the CPU."""
+    tensors = [torch.view_as_real(t) if t.is_complex() else t for t in (*inputs, *outputs)]
+    widths = tuple(t.shape[2:].numel() for t in tensors)
+    steps = tuple(t.shape[2:].numel() * (t.shape[:2].numel() > 1) for t in tensors)
+    block = triton.next_power_of_2(count) if warps.INTERPRETED else WARP
+    kernel = _bin_kernel(plan.program, widths, steps)
+    launch(
+        kernel, triton.cdiv(count, block), *tensors, count, BLOCK=block, num_warps=1, maxnreg=255
+    )
+
+
+def run(plan: Plan, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
     """All three are contiguous. The state is updated in place."""
+    program = plan.program
     # The interpreter runs one warp after the other, so there one must take all the bins.
     block = triton.next_power_of_2(program.bins) if warps.INTERPRETED else WARP
     (streams, frames), parts = inputs.shape[:2], triton.cdiv(program.bins, block)
@@ -92,10 +113,6 @@ def _pools(program: Program) -> int:
 @cache
 def _kernel(program: Program) -> Any:
     row = row_length(program.bins)
-
-    def indented(lines: Iterator[str], depth: int) -> str:
-        return textwrap.indent("\n".join(lines), "    " * depth)
-
     stores = (f"warps.store(state + {slot * row}, state{slot})" for slot in program.changed)
     source = KERNEL.format(
         bins=program.bins,
@@ -105,15 +122,50 @@ def _kernel(program: Program) -> Any:
         state=len(program.state) * row,
         input=program.inputs * row,
         output=len(program.outputs) * row,
-        before=indented(_loads("state", len(program.state), row), 1),
-        frame=indented(_frame(program, row), 2),
-        after=indented(stores, 1),
+        before=_indented(_loads("state", len(program.state), row), 1),
+        frame=_indented(_frame(program, row), 2),
+        after=_indented(stores, 1),
     )
+    return _jit(source, "scan", "frames")
+
+
+@cache
+def _bin_kernel(program: Program, widths: tuple[int, ...], steps: tuple[int, ...]) -> Any:
+    tensors = [f"tensor{n}" for n in range(len(widths))]
+    places = [f"tensor{n} + {k}" for n, width in enumerate(widths) for k in range(width)]
+
+    def body() -> Iterator[str]:
+        yield from (f"{name} += f * {step}" for name, step in zip(tensors, steps, strict=True))
+        for index in program.sweeps[0].nodes:  # An input is read only once it is needed.
+            kind, _, slot = program.graph.nodes[index]
+            yield from [f"input{slot} = warps.load({places[int(slot)]})"] * (kind == "input")
+            yield _statement(program, index)
+        for place, value in zip(places[program.inputs :], program.outputs, strict=True):
+            yield f"warps.store({place}, {_name(value)})"
+
+    source = BIN_KERNEL.format(tensors=", ".join(tensors), body=_indented(body(), 1))
+    return _jit(source, "each_bin", "count")
+
+
+def _jit(source: str, function: str, size: str) -> Any:
     # Triton reads a kernel's source back through `inspect`.
-    name, scope = f"<torchbss scan {id(program)}>", {"__name__": __name__, "tl": tl, "warps": warps}
+    name, scope = f"<torchbss {hash(source)}>", {"__name__": __name__, "tl": tl, "warps": warps}
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     exec(compile(source, name, "exec"), scope)
-    return triton.jit(scope["scan"], do_not_specialize=["frames"])
+    return triton.jit(scope[function], do_not_specialize=[size])
+
+
+def _indented(lines: Iterator[str], depth: int) -> str:
+    return textwrap.indent("\n".join(lines), "    " * depth)
+
+
+def _name(value: Value) -> str:
+    return f"v{value}" if value >= 0 else f"(v{-value} * -1.0)"
+
+
+def _statement(program: Program, index: Value) -> str:
+    kind, operands, detail = program.graph.nodes[index]
+    return f"v{index} = " + OPERATIONS[kind].format(*map(_name, operands), detail=detail)
 
 
 def _loads(buffer: str, slots: int, row: int) -> Iterator[str]:
@@ -123,25 +175,20 @@ def _loads(buffer: str, slots: int, row: int) -> Iterator[str]:
 
 
 def _frame(program: Program, row: int) -> Iterator[str]:
-    def name(value: Value) -> str:
-        return f"v{value}" if value >= 0 else f"(v{-value} * -1.0)"
-
-    nodes, posted = program.graph.nodes, 0
+    posted = 0
     yield from _loads("input", program.inputs, row)
     following = program.inputs * (-1 if program.backwards else 1)
     for slot in range(program.inputs):
         yield f"warps.prefetch(inputs + {(following + slot) * row})"
     for sweep in program.sweeps:
-        for index in sweep.nodes:
-            kind, operands, detail = nodes[index]
-            yield f"v{index} = " + OPERATIONS[kind].format(*map(name, operands), detail=detail)
+        yield from (_statement(program, index) for index in sweep.nodes)
         if sweep.pools:
-            terms = "".join(f"{name(nodes[p].operands[0])}, " for p in sweep.pools)
+            terms = "".join(f"{_name(program.graph.operands(p)[0])}, " for p in sweep.pools)
             place = f"inside, board, part, t, {posted}, {_pools(program)}, PARTS"
             yield f"sums = warps.pool(({terms}), {place})"
             yield from (f"v{p} = sums[{k}].broadcast_to(BLOCK)" for k, p in enumerate(sweep.pools))
             posted += len(sweep.pools)
     for slot, value in enumerate(program.outputs):
-        yield f"warps.store(outputs + {slot * row}, {name(value)})"
+        yield f"warps.store(outputs + {slot * row}, {_name(value)})"
     for slot, value in program.changed.items():
-        yield f"state{slot} = {name(value)}"
+        yield f"state{slot} = {_name(value)}"

@@ -5,29 +5,26 @@ negated for the negative of that node, and 0 is zero. Equal expressions share on
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 Value = int
-
-
-class Node(NamedTuple):
-    kind: str
-    operands: tuple[Value, ...] = ()
-    detail: float = 0  # a constant's value, or the slot that an argument is read from
+# Its kind, its operands, and a constant's value or the slot that an argument is read from.
+Node = tuple[str, tuple[Value, ...], float]
 
 
 class Graph:
     def __init__(self) -> None:
-        self.nodes = [Node("constant")]
+        self.nodes: list[Node] = [("constant", (), 0)]
         self._known: dict[Node, Value] = {}
         self.one = self.constant(1)
 
     def node(self, kind: str, *operands: Value, detail: float = 0) -> Value:
-        node = Node(kind, operands, detail)
-        if node not in self._known:
-            self._known[node] = len(self.nodes)
+        node, count = (kind, operands, detail), len(self.nodes)
+        if (index := self._known.setdefault(node, count)) == count:
             self.nodes.append(node)
-        return self._known[node]
+        return index
+
+    def operands(self, index: Value) -> tuple[Value, ...]:
+        return self.nodes[index][1]
 
     def arguments(self, kind: str, count: int, first: int = 0) -> list[Value]:
         """Values that are read from consecutive slots of the "state" or the "input"."""
@@ -45,16 +42,18 @@ class Graph:
         return _sign(number) * self.node("constant", detail=abs(number)) if number else 0
 
     def add(self, a: Value, b: Value) -> Value:
-        a, b = sorted((a, b), key=abs)
+        if abs(a) > abs(b):
+            a, b = b, a
         if a == 0 or a == -b:
             return b if a == 0 else 0
-        return _sign(a) * self.node("add", abs(a), _sign(a) * b)
+        return self.node("add", a, b) if a > 0 else -self.node("add", -a, -b)
 
     def multiply(self, a: Value, b: Value) -> Value:
-        sign, (a, b) = _sign(a * b), sorted((abs(a), abs(b)))
-        if a in (0, self.one):
-            return sign * b
-        return sign * self.node("multiply", a, b)
+        negative, a, b = a * b < 0, abs(a), abs(b)
+        if a > b:
+            a, b = b, a
+        product = self.node("multiply", a, b) if a > self.one else a * b
+        return -product if negative else product
 
     def where(self, condition: Value, a: Value, b: Value) -> Value:
         """a if the condition, which is zero or one, holds, else b."""
@@ -78,7 +77,7 @@ class Graph:
         for value in range(max(totals), 0, -1):
             if totals.get(value):
                 shares = self._derive(value, totals[value])
-                receive(zip(self.nodes[value].operands, shares, strict=False))
+                receive(zip(self.operands(value), shares, strict=False))
         return [totals.get(value, 0) for value in of]
 
     def _derive(self, y: Value, dy: Value) -> Iterator[Value]:

@@ -27,7 +27,16 @@ class Field(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, bins: int) -> "Field":
-        return cls(tensor.shape[2:], tensor.is_complex(), tensor.shape[1] < bins)
+        return cls(tuple(tensor.shape[2:]), tensor.is_complex(), tensor.shape[1] < bins)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.complex64 if self.is_complex else torch.float32
+
+    @property
+    def width(self) -> int:
+        """The number of slots."""
+        return math.prod(self.real_shape)
 
     @property
     def real_shape(self) -> tuple[int, ...]:
@@ -62,11 +71,15 @@ class Layout:
         pairs = zip(self._split(buffer), self.fields, strict=True)
         return [torch.complex(*v.unbind(-1)) if field.is_complex else v for v, field in pairs]
 
+    def samples(self) -> list[Tensor]:
+        """One bin of each tensor, from which a function can tell the shapes of its results."""
+        return [torch.ones(1, 1, *f.shape, dtype=f.dtype, device="cpu") for f in self.fields]
+
     def symbols(self, graph: Graph, kind: str) -> list[Symbols]:
         """Stand-ins for the tensors, to be read from the "state" or the "input"."""
         found = []
         for field, first in zip(self.fields, self._firsts, strict=True):
-            values = graph.arguments(kind, math.prod(field.real_shape), first)
+            values = graph.arguments(kind, field.width, first)
             parts = np.reshape(values, (1, 1, *field.shape, -1))
             found.append(Symbols(graph, self.bins, *np.moveaxis(parts, -1, 0)))
         return found
@@ -81,7 +94,7 @@ class Layout:
 
     def shared(self, graph: Graph, kind: str) -> list[Value]:
         """The arguments that are the same in every bin."""
-        flags = (field.shared for field in self.fields for _ in range(math.prod(field.real_shape)))
+        flags = (field.shared for field in self.fields for _ in range(field.width))
         return [*compress(graph.arguments(kind, self.slots), flags)]
 
     def _split(self, buffer: Tensor) -> list[Tensor]:

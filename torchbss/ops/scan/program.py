@@ -86,19 +86,21 @@ class Program:
         sweeps: list[Sweep] = []
         done: set[Value] = set()
         for _, pools in sorted(rounds.items()):
-            sweeps.append(Sweep(self._needed((nodes[p].operands[0] for p in pools), done), pools))
+            sweeps.append(
+                Sweep(self._needed((self.graph.operands(p)[0] for p in pools), done), pools)
+            )
             done.update(pools)
         return [*sweeps, Sweep(self._needed(results, done), [])]
 
     def _needed(self, results: Iterable[Value], done: set[Value]) -> list[Value]:
         """What the results need beyond `done`, depth first, so that few values wait for a use."""
-        order, stack = [], [(value, False) for value in reversed([*results])]
+        order, stack, nodes = [], [*results][::-1], self.graph.nodes
         while stack:
-            index, ready = stack.pop()
-            if ready:
-                order.append(index)
+            index = stack.pop()
+            if index < 0:  # Its operands are done.
+                order.append(~index)
             elif index not in done:
                 done.add(index)
-                stack.append((index, True))
-                stack += [(abs(v), False) for v in reversed(self.graph.nodes[index].operands)]
+                stack.append(~index)
+                stack += map(abs, nodes[index][1][::-1])
         return order

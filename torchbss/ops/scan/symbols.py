@@ -26,7 +26,7 @@ class Symbols:
     def __init__(self, graph: Graph, bins: int, re: Values, im: Values | None = None) -> None:
         self.graph, self.bins = graph, bins
         self.re, self.im = re, np.zeros_like(re) if im is None else im
-        self.shape = re.shape
+        self.shape, self.ndim = re.shape, re.ndim
 
     def _new(self, re: Values, im: Values | None = None) -> "Symbols":
         return Symbols(self.graph, self.bins, re, im)
@@ -125,14 +125,21 @@ class Symbols:
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def abs(self) -> "Symbols":
+        square = (self * self.conj()).real
+        return square * _where(square > 0, square, 1).rsqrt()
+
     def rsqrt(self) -> "Symbols":
         return self**-0.5
 
-    def sum(self, dim: int, keepdim: bool = False) -> "Symbols":
+    def sum(self, dim: int | tuple[int, ...], keepdim: bool = False) -> "Symbols":
+        if isinstance(dim, tuple):
+            inner_first = sorted((axis % self.ndim for axis in dim), reverse=True)
+            return reduce(lambda total, axis: total.sum(axis, keepdim), inner_first, self)
         if dim == 1:
             total = self._both(partial(_each, self.graph.pool))
         else:
-            before = (slice(None),) * (dim % len(self.shape))
+            before = (slice(None),) * (dim % self.ndim)
             entries = (self[(*before, slice(k, k + 1))] for k in range(self.shape[dim]))
             total = reduce(Symbols.__add__, entries)
         return total if keepdim else total._both(partial(np.squeeze, axis=dim))
@@ -177,5 +184,6 @@ def _cat(parts: Sequence[Symbols], dim: int) -> Symbols:
 _FUNCTIONS: dict[Callable, Callable[..., Symbols]] = {
     torch.where: _where,
     torch.cat: _cat,
+    torch.ones_like: lambda like: like.new_tensor(np.ones(like.shape)),
     torch.complex: lambda re, im: re._new(re.re, im.re),
 }

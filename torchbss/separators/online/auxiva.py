@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from ...checks import check_range
-from ...linalg import TINY, abs2, dot, fold, unfold
+from ...linalg import TINY, abs2, dot, fold, identity_like, unfold
 from ...rules import Rate
-from ..projection import identity, mean_diagonal, mixing, project
+from ..projection import mean_diagonal, mixing, project
 from .base import OnlineSeparator
 from .hearing import blend
 from .step import Adapted, Frame
@@ -37,7 +37,7 @@ def update(frame: Frame, W: Tensor, moments: Tensor, memory: Tensor) -> Adapted:
 
     def loaded(folded: Tensor, more: Tensor | float = 0.0) -> Tensor:
         load = (LOADING + EARLY_LOADING / heard.number**2) * mean_diagonal(folded) + EMPTY + more
-        return unfold(folded + load * identity(folded))
+        return unfold(folded + load * identity_like(folded))
 
     outer, rate = fold(heard.u @ heard.u.mH), heard.rate(memory)
     # A cued talker is not forgotten while others speak.
@@ -55,7 +55,8 @@ def update(frame: Frame, W: Tensor, moments: Tensor, memory: Tensor) -> Adapted:
         a = None if k else torch.where(frame.cued, WC[:, :, :1].mH, A[..., :1])
         w, A = project(loaded(V[:, :, k], LEFT_OUT * (1 - live)), A, k, a)
         rows.append(w)
-    return Adapted(torch.cat(rows, 2), torch.cat([C[:, :, None], V], 2), A)
+    gains = (frame.reference * A).sum(2, keepdim=True).mT
+    return Adapted(torch.cat(rows, 2), torch.cat([C[:, :, None], V], 2), gains)
 
 
 class OnlineAuxIVA(OnlineSeparator):

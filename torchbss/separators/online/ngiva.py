@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from ...checks import check_range
 from ...learned import hold_positive
-from ...linalg import TINY, abs2, norm2
+from ...linalg import TINY, abs2, identity_like, norm2
 from ...rules import Rate
-from ..projection import identity, mixing
+from ..projection import solve_rows
 from .base import OnlineSeparator
 from .hearing import blend
 from .step import SPECTRUM_MEMORY, Adapted, Frame
@@ -40,12 +40,13 @@ def update(frame: Frame, W: Tensor, moments: Tensor, mu: Tensor, smoothing: Tens
     others = boost * abs2(y)
     size = size / (size * (others.sum(2, keepdim=True) - others)).clamp_min(1)
 
-    S = (1 - identity(W)) * ((size * y) @ (boost * y).mH)
+    S = (1 - identity_like(W)) * ((size * y) @ (boost * y).mH)
     excess = norm2(S).sum(2, keepdim=True) / LONGEST_STEP**2
     W = W - excess.clamp_min(1).rsqrt() * (S @ W)
     W = W * (norm2(W) + TINY).rsqrt()
     used = frame.present * heard.live.mT * W
-    return Adapted(W, torch.cat([xi, powers], 2), mixing(used, used))
+    gains = solve_rows(used @ used.mH, (used * frame.reference.mT).sum(3, keepdim=True)).conj()
+    return Adapted(W, torch.cat([xi, powers], 2), gains)
 
 
 class OnlineNGIVA(OnlineSeparator):

@@ -33,6 +33,7 @@ class Frame(NamedTuple):
 
     heard: Heard
     sources: int
+    reference: Tensor  # a column that selects that microphone
     present: Tensor  # one per filter row: there are no more of them than live microphones
     emphasis: Tensor  # each bin's usual amplitude
     cued: Tensor
@@ -51,7 +52,7 @@ class Frame(NamedTuple):
 class Adapted(NamedTuple):
     filters: Tensor
     moments: Tensor
-    mixing: Tensor  # (batch, freq, mic, row)
+    gains: Tensor  # from each row's output to its image at the reference microphone
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,10 @@ class Step:
         rows = old.filters.shape[2]
         W = torch.where(norm2(old.filters) > TINY, old.filters, _start(steering)[:, :, :rows])
         present = live.new_tensor(np.arange(rows)[:, None]) < live.sum(2, keepdim=True)
-        frame = Frame(heard, self.sources, present, emphasis, cued, gate, prior)
-        W, moments, A = self.update(frame, W, old.moments, *options)
-        y = (_reference(live, self.reference) * A).sum(2, keepdim=True).mT * (W @ heard.x)
-        y = _masked(y[:, :, : self.sources], heard.gain, masking)
+        reference = _reference(live, self.reference)
+        frame = Frame(heard, self.sources, reference, present, emphasis, cued, gate, prior)
+        W, moments, gains = self.update(frame, W, old.moments, *options)
+        y = _masked((gains * (W @ heard.x))[:, :, : self.sources], heard.gain, masking)
 
         filters = torch.where((heard.pace > 0) & present, W, old.filters)
         new = new._replace(filters=filters, moments=moments, spectrum=spectrum, agreement=usual_fit)
