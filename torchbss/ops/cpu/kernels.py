@@ -7,6 +7,7 @@ from .layout import Array, aligned, gather, output, reach_of, to_tiles, weight
 from .simd import (
     FRAMES,
     LANES,
+    SIZE,
     accumulate,
     broadcast,
     conj,
@@ -14,6 +15,7 @@ from .simd import (
     fetch_across,
     load,
     pooled,
+    prefetch,
     put,
     real,
     store,
@@ -36,6 +38,7 @@ def _pack(k: int, spans: Array, lengths: Array, X: Array, Z: Array) -> None:
                 frames = min(FRAMES, lengths[b] - run * FRAMES)
                 corner = b, run * FRAMES, m, block * LANES
                 if along_bins and frames == FRAMES:
+                    prefetch(X, (b, (run + 1) * FRAMES, m, block * SIZE))
                     store(Z, (b, run, block, m), fetch(X, corner))
                 elif along_frames and frames == FRAMES and lanes == LANES:
                     store(Z, (b, run, block, m), fetch_across(X, corner))
@@ -63,6 +66,7 @@ def _correlate(k: int, spans: Array, Y: Array, Z: Array, lower: bool, sums: Arra
     for block in range(Z.shape[2]):  # outermost, so that its sums stay in the first cache
         for run in range(first, end):
             for s in range(Y.shape[3]):
+                prefetch(Y, (b, run + 2, block, s))
                 y = widen(load(Y, (b, run, block, s)))
                 for m in range(s + 1 if lower else Z.shape[3]):
                     accumulate(sums, (k, block, s, m), y * conj(widen(load(Z, (b, run, block, m)))))
@@ -78,6 +82,7 @@ def _covariances(k: int, lengths: Array, G: Array, Z: Array, out: Array) -> None
         for s in range(sources):
             store(weights, (s,), weight(G, b, run, block, s))
         for i in range(mics):
+            prefetch(Z, (b, run + 2, block, i))
             x = load(Z, (b, run, block, i))
             if sources == 1:  # Weighing x first saves a third of the work.
                 x = load(weights, (0,)) * x
@@ -177,6 +182,7 @@ def _forms(k: int, spans: Array, H: Array, Z: Array, R: Array) -> None:
     for block in range(Z.shape[2]):  # outermost, so that its matrices stay in the first cache
         for run in range(first, end):
             for i in range(mics):
+                prefetch(Z, (b, run + 2, block, i))
                 x = conj(load(Z, (b, run, block, i)))
                 for j in range(i + 1):
                     product = (x if i == j else x + x) * load(Z, (b, run, block, j))
@@ -200,6 +206,8 @@ def _spread_forms(
             for s in range(rows):
                 store(weights, (s,), weight(G, b, run, block, s))
             for i in range(mics):
+                prefetch(Z, (b, run + 2, block, i))
+                prefetch(total, (b, run + 2, block, i))
                 for j in range(reach[i, 0], i + 1):
                     h = zeros()
                     for s in range(rows):

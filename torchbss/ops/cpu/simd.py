@@ -180,6 +180,17 @@ def fetch_across(_: Any, array: types.Array, index: Index) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: types.Array, index: Index) -> Any:
+    """Start to read a complex tile's worth of memory at array[index], which need not exist."""
+
+    def body(code: Code, a: ir.Value, i: ir.Value) -> None:
+        for line in code.pointers(a, i, 16, 2 * SIZE // 16):
+            code.call("llvm.prefetch.p0", ir.VoidType(), line, _INT(0), _INT(3), _INT(1))
+
+    return _lower(types.void, (array, index), body)
+
+
+@intrinsic
 def pooled(_: Any, tile: Tile) -> Any:
     """In every bin of a real tile, the sum over its bins."""
 
