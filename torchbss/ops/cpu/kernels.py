@@ -3,7 +3,7 @@
 import numpy as np
 
 from .jit import kernel, task
-from .layout import Array, aligned, gather, output, reach_of, to_tiles, weight
+from .layout import AHEAD, Array, aligned, gather, output, reach_of, to_tiles, weight
 from .simd import (
     FRAMES,
     LANES,
@@ -66,7 +66,7 @@ def _correlate(k: int, spans: Array, Y: Array, Z: Array, lower: bool, sums: Arra
     for block in range(Z.shape[2]):  # outermost, so that its sums stay in the first cache
         for run in range(first, end):
             for s in range(Y.shape[3]):
-                prefetch(Y, (b, run + 2, block, s))
+                prefetch(Y, (b, run + AHEAD, block, s))
                 y = widen(load(Y, (b, run, block, s)))
                 for m in range(s + 1 if lower else Z.shape[3]):
                     accumulate(sums, (k, block, s, m), y * conj(widen(load(Z, (b, run, block, m)))))
@@ -82,7 +82,7 @@ def _covariances(k: int, lengths: Array, G: Array, Z: Array, out: Array) -> None
         for s in range(sources):
             store(weights, (s,), weight(G, b, run, block, s))
         for i in range(mics):
-            prefetch(Z, (b, run + 2, block, i))
+            prefetch(Z, (b, run + AHEAD, block, i))
             x = load(Z, (b, run, block, i))
             if sources == 1:  # Weighing x first saves a third of the work.
                 x = load(weights, (0,)) * x
@@ -106,6 +106,7 @@ def _energy(k: int, spans: Array, Z: Array, R: Array) -> None:
         for block in range(Z.shape[2]):
             total = real(zeros())
             for m in range(Z.shape[3]):
+                prefetch(Z, (b, run, block + AHEAD, m))
                 x = load(Z, (b, run, block, m))
                 total += real(x * conj(x))
             put(R, (b, run * FRAMES, 0, block * LANES), total)
@@ -168,6 +169,7 @@ def _spread(k: int, spans: Array, A: Array, G: Array, W: Array, Z: Array, total:
                 y = output(W, Z, b, run, block, s, 0, mics)
                 store(scores, (s,), weight(G, b, run, block, s) * y)
             for m in range(mics):
+                prefetch(total, (b, run, block + AHEAD, m))
                 x = load(total, (b, run, block, m))
                 for s in range(W.shape[2]):
                     x += conj(broadcast(A, (b, block, s, m))) * load(scores, (s,))
@@ -182,7 +184,7 @@ def _forms(k: int, spans: Array, H: Array, Z: Array, R: Array) -> None:
     for block in range(Z.shape[2]):  # outermost, so that its matrices stay in the first cache
         for run in range(first, end):
             for i in range(mics):
-                prefetch(Z, (b, run + 2, block, i))
+                prefetch(Z, (b, run + AHEAD, block, i))
                 x = conj(load(Z, (b, run, block, i)))
                 for j in range(i + 1):
                     product = (x if i == j else x + x) * load(Z, (b, run, block, j))
@@ -206,8 +208,8 @@ def _spread_forms(
             for s in range(rows):
                 store(weights, (s,), weight(G, b, run, block, s))
             for i in range(mics):
-                prefetch(Z, (b, run + 2, block, i))
-                prefetch(total, (b, run + 2, block, i))
+                prefetch(Z, (b, run + AHEAD, block, i))
+                prefetch(total, (b, run + AHEAD, block, i))
                 for j in range(reach[i, 0], i + 1):
                     h = zeros()
                     for s in range(rows):

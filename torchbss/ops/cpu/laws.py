@@ -3,7 +3,7 @@
 import numpy as np
 
 from .jit import inline, kernel, task
-from .layout import Array, aligned, gather, output, to_tiles
+from .layout import AHEAD, Array, aligned, gather, output, to_tiles
 from .simd import (
     FRAMES,
     LANES,
@@ -11,7 +11,7 @@ from .simd import (
     broadcast,
     conj,
     load,
-    pooled,
+    pooled, prefetch,
     real,
     store,
     zeros,
@@ -95,6 +95,7 @@ def _law_adjoint(
                 for m in range(mics):
                     accumulate(sums, (k, block, s, m), p * conj(load(Z, (b, run, block, m))))
             for m in range(mics if total.size else 0):
+                prefetch(total, (b, run, block + AHEAD, m))
                 x = load(total, (b, run, block, m))
                 for s in range(sources):
                     x += conj(broadcast(W, (b, block, s, m))) * load(Y, (block, s, 1))

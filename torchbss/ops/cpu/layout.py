@@ -23,10 +23,13 @@ from .simd import (
     fetch,
     first_bin,
     load,
+    prefetch,
     zeros,
 )
 
 Array = NDArray
+
+AHEAD = 2  # blocks or runs; what lies so far on is asked for before it is needed
 
 
 @task
@@ -93,6 +96,8 @@ def output(W: Array, Z: Array, b: int, run: int, block: int, s: int, first: int,
     """One tile of y = W x, for row s and some of its columns."""
     y = zeros()
     for m in range(first, end):
+        if s == 0:
+            prefetch(Z, (b, run, block + AHEAD, m))
         y += broadcast(W, (b, block, s, m)) * load(Z, (b, run, block, m))
     return y
 
