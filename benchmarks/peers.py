@@ -16,6 +16,13 @@ class Contender(NamedTuple):
     prepare: Callable = lambda x: x  # from torchbss's layout; not timed
     finish: Callable = lambda y: y  # and back
     numpy: bool = False  # if so, it has no gradients and no GPU
+    # Fixed steps suit only one level, so each bin is brought to this power first, also untimed.
+    power: float | None = None
+
+    def gain(self, x):
+        if self.power is None:
+            return 1
+        return (self.power / x.abs().square().mean((2, 3), keepdim=True).clamp_min(1e-20)).sqrt()
 
 
 class Model(nn.Module):
@@ -62,7 +69,7 @@ def _from_numpy(run, order):
     """For a function of one item, whose axes are torchbss's in this order."""
     return Contender(
         lambda items: [run(item) for item in items],
-        lambda X: GAIN * X.permute(order).contiguous().numpy(),
+        lambda X: X.permute(order).contiguous().numpy(),
         lambda found: torch.stack([*map(torch.from_numpy, found)]).movedim((0, 1, 2, 3), order),
         numpy=True,
     )

@@ -1,10 +1,22 @@
 """Wall-clock timing that waits for the device."""
 
+import argparse
 import platform
 import statistics
 import time
 
 import torch
+
+
+def start(parser):
+    """Parse the arguments, with a --device among them, and name the machine."""
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=torch.device, default=default)
+    args = parser.parse_args()
+    print(describe(args.device), flush=True)
+    torch.manual_seed(0)
+    return args
 
 
 def describe(device):

@@ -16,7 +16,8 @@ from torch import nn
 from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, priors
 
 from .memory import peak_bytes
-from .timing import describe, median_seconds
+from .peers import Model
+from .timing import median_seconds, start
 
 BINS = 257
 
@@ -33,17 +34,6 @@ class Network(nn.Module):
     def forward(self, power):
         features = power.transpose(1, 2).flatten(0, 1).add(1).log()
         return self.layers(features).sigmoid().unflatten(0, (len(power), -1)).transpose(1, 2)
-
-
-class ForTorchiva(nn.Module):
-    """Its models get outputs, (batch, source, freq, frame)."""
-
-    def __init__(self, prior):
-        super().__init__()
-        self.prior = prior
-
-    def forward(self, Y):
-        return self.prior((Y.real.square() + Y.imag.square()).transpose(1, 2)).transpose(1, 2)
 
 
 def spectra(batch, mics, frames, device):
@@ -65,7 +55,7 @@ def speed(batch, frames, n_iter, device, rounds):
     network = Network().to(device)
     pairs = {
         "Laplace": (priors.Laplace(), torchiva.models.LaplaceModel()),
-        "Network": (network, ForTorchiva(network)),
+        "Network": (network, Model(network)),
     }
     for name, (ours, theirs) in pairs.items():
         for mics in (2, 4, 6):
@@ -101,21 +91,17 @@ def memory(frames, device):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, nargs="*", default=[1, 4])
     parser.add_argument("--frames", type=int, default=1000)
     parser.add_argument("--iterations", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-memory", action="store_true")
-    args = parser.parse_args()
-    device = torch.device(args.device)
-    print(describe(device))
-    torch.manual_seed(0)
+    args = start(parser)
     for batch in args.batch:
-        speed(batch, args.frames, args.iterations, device, args.rounds)
+        speed(batch, args.frames, args.iterations, args.device, args.rounds)
     if not args.no_memory:
-        memory(args.frames, device)
+        memory(args.frames, args.device)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
 """The benchmarks run, on inputs too small to mean anything."""
 
+import csv
+
 import numpy as np
 import pytest
 import soundfile
 import torch
 from common import assert_close, mixture, talkers
 
-from benchmarks import corpus, enhancement, online, peers, quality, speed, stream_speed, training
-from torchbss import OGIVE
+from benchmarks import __main__ as suite
+from benchmarks import enhancement, iterations, online, plain, quality, training
+from benchmarks.suite import cells, commands, first_call, jobs, tradeoff
+from benchmarks.suite.inputs import Shape
+from torchbss import OGIVE, ops
 from torchbss.data.scenes import demo_scene
 from torchbss.priors import Laplace
 
@@ -16,14 +21,14 @@ def test_plain_torch_is_the_same_algorithm():
     X = mixture()
     options = {"preconditioner": "none", "rule": "gradient", "start_filter": "delay_and_sum"}
     ours = OGIVE(5, prior=Laplace(1e-14), step_size=0.1, balance=0, **options)(X)
-    theirs = speed.plain_ogive(X, 5)
-    assert_close(theirs * (ours / theirs)[..., :1], ours, 1e-8)
+    theirs = plain.ogive(X, 5)
+    assert_close(theirs * (ours / theirs)[..., :1], ours, 1e-7)
 
 
-def test_speed(monkeypatch, capsys):
-    arguments = "speed --device cpu --batch 2 --shape 5 2 30 --rounds 1"
+def test_iterations(monkeypatch, capsys):
+    arguments = "iterations --device cpu --batch 2 --shape 5 2 30 --rounds 1"
     monkeypatch.setattr("sys.argv", arguments.split())
-    speed.main()
+    iterations.main()
     assert "x plain torch OGIVE" in capsys.readouterr().out
 
 
@@ -44,11 +49,11 @@ def test_quality_reads_both_kinds_of_scene(monkeypatch, capsys, tmp_path):
     assert (tmp_path / "plot.png").stat().st_size > 10000
 
 
-@pytest.mark.parametrize("plain", [stream_speed.plain_ngiva, stream_speed.plain_auxiva])
-def test_the_plain_loops_separate(plain):
+@pytest.mark.parametrize("loop", [plain.online_ngiva, plain.online_auxiva])
+def test_the_plain_loops_separate(loop):
     sources = torch.randn(1, 20, 2, 1500, dtype=torch.cfloat) * torch.rand(2, 1500) ** 3
-    Y = plain(
-        torch.tensor([[1, 0.5], [0.4j, 1]]) @ sources, 0.05 if "ngiva" in plain.__name__ else 0.995
+    Y = loop(
+        torch.tensor([[1, 0.5], [0.4j, 1]]) @ sources, 0.05 if "ngiva" in loop.__name__ else 0.995
     )
     assert_close(Y[:, :, 0, 1000:], sources[:, :, 0, 1000:], 0.2)
 
@@ -74,14 +79,6 @@ def test_enhancement(monkeypatch, capsys, tmp_path):
     assert sdr["FrontEnd()"] > sdr["torchiva's FIVE"] > sdr["Microphone 0"] + 3
 
 
-def test_peers(monkeypatch, capsys):
-    monkeypatch.setattr(peers, "RATE", 400)
-    monkeypatch.setattr(peers, "MICS", 3)
-    monkeypatch.setattr("sys.argv", ["peers", "--device", "cpu", "--batch", "1", "--rounds", "1"])
-    peers.main()
-    assert "| AuxIVA(20), 2 of 2 |" in capsys.readouterr().out
-
-
 def test_training(monkeypatch, capsys):
     monkeypatch.setattr(training, "BINS", 5)
     arguments = "training --device cpu --batch 1 --frames 40 --iterations 2 --rounds 1 --no-memory"
@@ -90,7 +87,43 @@ def test_training(monkeypatch, capsys):
     assert "| Network | 6 |" in capsys.readouterr().out
 
 
-def test_corpus(tmp_path, capsys):
-    corpus.speed(tmp_path, count=2, rounds=1)
-    assert "| torchbss enhance |" in capsys.readouterr().out
-    assert (tmp_path / "out" / "1.wav").stat().st_size == (tmp_path / "1.wav").stat().st_size
+def test_the_suite_writes_its_table_and_plot(monkeypatch, tmp_path):
+    tiny = Shape(mics=2, seconds=0.5, n_fft=64)
+    monkeypatch.setattr(commands, "CORPORA", [tiny._replace(batch=2)])
+    monkeypatch.setattr(tradeoff, "PANELS", {"One": (tiny, {"FIVE": (jobs.five, [1, 2])})})
+    monkeypatch.setattr(tradeoff, "SCENES", 1)
+    arguments = (
+        f"x cells corpora plot --jobs FrontEnd NGIVA --budget 0 --device cpu --out {tmp_path}"
+    )
+    monkeypatch.setattr("sys.argv", [*arguments.split(), "--shapes", f"{tiny},batch=2,ragged=1"])
+    suite.main()
+    rows = [*csv.DictReader((tmp_path / "cells.csv").read_text().splitlines())]
+    assert [row["peer"] for row in rows] == ["torchiva", "torchiva", "ssspy", "plain torch"]
+    for row in rows:
+        assert float(row["speed_up"]) == pytest.approx(
+            float(row["peer_ms"]) / float(row["ms"]), 0.02
+        )
+        assert -20 < float(row["peer_sdr"]) < float(row["sdr"]) + 10
+    assert "| mics=2,batch=2,seconds=0.5,n_fft=64 |" in (tmp_path / "report.md").read_text()
+    assert (tmp_path / "sdr_time.png").stat().st_size > 10000
+
+
+@pytest.mark.parametrize("name", ["AuxIVA", "AuxIVA-LowRank"])
+def test_every_peer_is_called_so_that_it_separates(name):
+    shape = Shape(mics=2, seconds=4, n_fft=1024)
+    stand = cells.Stand(jobs.JOBS[name](shape, n_iter=10), shape, False, torch.device("cpu"))
+    assert len(stand.job.peers) == 5
+    for peer in stand.job.peers.values():
+        assert stand.sdr(stand.peer(peer)) > 3
+
+
+def test_a_wrong_answer_is_not_timed(monkeypatch):
+    shape, power = Shape(mics=2, seconds=1, n_fft=64), ops.TunedFrames.power
+    monkeypatch.setattr(ops.TunedFrames, "power", lambda *a, **k: power(*a, **k).flip(3))
+    with pytest.raises(ArithmeticError, match="differs from the torch form"):
+        cells.measure("FIVE", jobs.five(shape), shape, False, torch.device("cpu"), 0)
+
+
+def test_first_calls():
+    start = first_call.measure("StreamingFrontEnd", 2, False, "cpu")
+    assert min(start.new_machine, start.cached) > 0

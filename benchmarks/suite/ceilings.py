@@ -31,5 +31,5 @@ def floor(read, working_set, operations, device):
     """The least seconds for so many bytes and operations, and which of the two sets it."""
     size = min(max(int(working_set).bit_length() - 1, 20), 29)
     return max(
-        (read / bandwidth(size, device), "memory"), (operations / arithmetic(device), "sums")
+        (read / bandwidth(size, device), "memory"), (operations / arithmetic(device), "arithmetic")
     )

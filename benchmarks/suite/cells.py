@@ -2,6 +2,8 @@
 
 import math
 import statistics
+import warnings
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -44,7 +46,8 @@ class Trial:
     """A contender with its input made ready. Its figures are scaled up to the whole recording."""
 
     def __init__(self, contender, part, input, backward, scale=1.0):
-        self.contender, self.part, self.input = contender, part, contender.prepare(input)
+        self.contender, self.part, self.gain = contender, part, contender.gain(input)
+        self.input = contender.prepare(input if contender.power is None else input * self.gain)
         self.backward, self.scale, self.times = backward, scale, []
 
     def __call__(self):
@@ -74,9 +77,12 @@ class Trial:
 class Stand:
     """Makes trials of a job on parts of one recording."""
 
-    def __init__(self, job, shape, backward, device):
+    def __init__(self, job, shape, backward, device, seed=0):
         self.job, self.backward, self.device = job, backward, device
-        self.stft, self.whole = STFT(shape.n_fft, shape.n_fft // 4), record(shape, job.talkers or 1)
+        self.stft, self.whole = (
+            STFT(shape.n_fft, shape.n_fft // 4),
+            record(shape, job.talkers or 1, seed),
+        )
         self.per_sample = shape.mics * (shape.n_fft // 2 + 1) / self.stft.hop  # entries of spectra
 
     def ours(self, part):
@@ -85,8 +91,7 @@ class Stand:
         contender = Contender(lambda x: self.job.ours(x, lengths))
         return Trial(contender, part, self._input(part.wave), self.backward)
 
-    def peers(self):
-        """Those that may be the fastest, as (name, trial), on the padded batch or item by item."""
+    def usable(self):
         usable = {
             name: peer
             for name, peer in self.job.peers.items()
@@ -94,13 +99,20 @@ class Stand:
         }
         if len(usable) > 1:
             usable.pop("plain torch", None)
+        return usable
+
+    def peers(self):
+        """Those that may be the fastest, as (name, trial), on the padded batch or item by item."""
         batch, _, samples = self.whole.wave.shape
         ways = {1: float(self.whole.lengths.sum()) / samples, batch: 1.0}  # calls for so many items
-        found = [
-            (name, self._peer(peer, *way, cut=True), way)
-            for name, peer in usable.items()
-            for way in ways.items()
-        ]
+        found = []
+        for (name, peer), way in product(self.usable().items(), ways.items()):
+            try:
+                found.append((name, self.peer(peer, *way, cut=True), way))
+            except (RuntimeError, ValueError) as error:  # such as a singular matrix
+                warnings.warn(f"{name} failed: {error}", stacklevel=1)
+        if not found:
+            raise ArithmeticError("every peer failed")
         least = min(trial.median for _, trial, _ in found)
         for name, trial, (items, calls) in found:
             share = trial.scale / calls
@@ -109,7 +121,7 @@ class Stand:
                     trial.median < PEER_SECONDS * calls and trial.megabytes * share < PEER_MEGABYTES
                 )
                 whole = share > 1 and fits
-                trial = self._peer(trial.contender, items, calls, cut=False) if whole else trial
+                trial = self.peer(trial.contender, items, calls, cut=False) if whole else trial
                 trial.megabytes *= trial.scale / calls
                 yield name, trial
 
@@ -128,7 +140,10 @@ class Stand:
 
     def sdr(self, trial):
         """Of the first item, where the job separates and the trial saw enough of it."""
-        y, samples = trial.contender.finish(trial.results[0])[:1].cpu(), trial.part.wave.shape[2]
+        y, samples = (
+            (trial.contender.finish(trial.results[0]) / trial.gain)[:1].cpu(),
+            trial.part.wave.shape[2],
+        )
         enough = samples >= min(SCORED, self.whole.wave.shape[2])
         if not self.job.talkers or not enough or not y.isfinite().all():
             return math.nan
@@ -147,7 +162,8 @@ class Stand:
         wave = wave.to(self.device)
         return wave.contiguous() if self.job.on_waves else self.stft(wave).contiguous()
 
-    def _peer(self, contender, items, calls, cut):
+    def peer(self, contender, items=1, calls=1, cut=False):
+        """A started trial that stands for so many calls on so many items."""
         samples = size = self.whole.wave.shape[2]
         if cut and self.job.online:
             samples = min(samples, PEER_FRAMES * self.stft.hop)

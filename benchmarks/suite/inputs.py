@@ -23,7 +23,9 @@ class Shape(NamedTuple):
     @classmethod
     def parse(cls, text):
         """From "mics=2,seconds=0.5", or "standard"."""
-        pairs = [] if text == "standard" else (part.split("=") for part in text.split(","))
+        pairs = [] if text == "standard" else [part.split("=") for part in text.split(",")]
+        if unknown := {pair[0] for pair in pairs} - {*cls._fields}:
+            raise ValueError(unknown)
         return cls(**{key: (float if key == "seconds" else int)(value) for key, value in pairs})
 
     def __str__(self):

@@ -54,6 +54,8 @@ def auxiva(shape, n_iter=20, prior="Gauss", update="ip", n_src=None):
         "torchiva IP": from_torchiva(torchiva.AuxIVA_IP(n_iter, **options)),
         "torchiva ISS": from_torchiva(torchiva.T_ISS(n_iter, **options)),
     }
+    if sources == mics == 2:
+        rivals["torchiva IP2"] = from_torchiva(torchiva.AuxIVA_IP2(n_iter, model=theirs))
     if prior in ("Gauss", "Laplace"):
         rivals |= peers.pyroomacoustics("auxiva", n_src=sources, n_iter=n_iter, model=prior.lower())
         if sources == mics:
@@ -66,13 +68,14 @@ def auxiva(shape, n_iter=20, prior="Gauss", update="ip", n_src=None):
 
 
 def ogive(shape, n_iter=50, **options):
-    rivals = {"plain torch": Contender(partial(plain.ogive, n_iter=n_iter))}
+    rivals = {"plain torch": Contender(partial(plain.ogive, n_iter=n_iter, step_size=0.3), power=1)}
     return _batch(torchbss.OGIVE(n_iter, **options), rivals, 1, n_iter, 16 * shape.mics, shape.mics)
 
 
 def ngiva(shape, n_iter=20):
     rivals = peers.ssspy("NaturalGradLaplaceIVA", n_iter)
     rivals["plain torch"] = Contender(partial(plain.ngiva, n_iter=n_iter))
+    rivals = {name: peer._replace(power=shape.n_fft / 2) for name, peer in rivals.items()}
     return _batch(torchbss.NGIVA(n_iter), rivals, 2, n_iter, 16 * shape.mics**2, shape.mics)
 
 
@@ -88,7 +91,7 @@ def online(shape, kind):
         torchbss.OnlineNGIVA: (plain.online_ngiva, 8 * mics**3 + 16 * mics**2),
         torchbss.OnlineAuxIVA: (plain.online_auxiva, 4 / 3 * mics**4 + 10 * mics**3),
     }[kind]
-    rivals = {"plain torch": Contender(loop)}
+    rivals = {"plain torch": Contender(loop, power=1)}
     return Job(lambda X, _: module(X)[0], rivals, 2, 2, operations, online=True)
 
 

@@ -1,6 +1,6 @@
-"""Time the separators against plain torch, ssspy and one read of the input.
+"""Time one iteration of OGIVE and NGIVA against plain torch, ssspy and one read of the input.
 
-    python -m benchmarks.speed [--device cuda] [--batch 1 16] [--shape 257 6 1000]
+    python -m benchmarks.iterations [--device cuda] [--batch 1 16] [--shape 257 6 1000]
 
 Needs torch and Numba, and Triton on a GPU. ssspy is timed if it is installed.
 """
@@ -15,21 +15,8 @@ import torch
 import torchbss
 from torchbss.priors import Laplace
 
-from .timing import describe, seconds
-
-
-def plain_ogive(X, n_iter, step_size=0.1):
-    """Algorithm 1 with the Laplace prior, as one would write it with einsum."""
-    C = torch.einsum("bfmt,bfnt->bfmn", X, X.conj()) / X.shape[-1]
-    w = torch.ones_like(X[..., 0]) / X.shape[2]
-    for _ in range(n_iter):
-        Cw = torch.einsum("bfmn,bfn->bfm", C, w)
-        a = Cw / torch.einsum("bfm,bfm->bf", w.conj(), Cw)[..., None]
-        y = torch.einsum("bfm,bfmt->bft", w.conj(), X)
-        score = y.conj() * (y.real**2 + y.imag**2).sum(1, keepdim=True).rsqrt()
-        nu = torch.einsum("bft,bft->bf", y, score)
-        w = w + step_size * (a - torch.einsum("bfmt,bft->bfm", X, score) / nu[..., None])
-    return torch.einsum("bfm,bfmt->bft", w.conj(), X)[:, :, None]
+from . import plain
+from .timing import seconds, start
 
 
 def ssspy_ngiva(items, n_iter):
@@ -74,11 +61,11 @@ def report(X, rounds):
     # name: (function of n_iter, iterations timed, the row it is compared with)
     rows = {
         "read X once": (lambda n: [flat.sum() for _ in range(n)], 50, None),
-        "plain torch OGIVE": (partial(plain_ogive, X), 20, None),
+        "plain torch OGIVE": (partial(plain.ogive, X), 20, None),
         "OGIVE()": (partial(ogive, X), 100, "plain torch OGIVE"),
         "OGIVE, none, gradient, Laplace": (partial(ogive, X, **paper), 100, "plain torch OGIVE"),
         "OGIVE, natural": (partial(ogive, X, preconditioner="natural"), 100, "plain torch OGIVE"),
-        "plain torch, with backward": (partial(with_backward, plain_ogive, X), 5, None),
+        "plain torch, with backward": (partial(with_backward, plain.ogive, X), 5, None),
         "OGIVE(), with backward": (
             partial(with_backward, ogive, X),
             20,
@@ -113,18 +100,14 @@ def check(X):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, nargs="+", help="1 and 16, and 64 on a GPU")
     parser.add_argument(
         "--shape", type=int, nargs=3, default=[257, 6, 1000], metavar=("F", "M", "T")
     )
     parser.add_argument("--rounds", type=int, default=9)
-    args = parser.parse_args()
-    device = torch.device(args.device)
-    on_gpu = device.type == "cuda"
-    print(f"{describe(device)}, {args.shape}")
-    torch.manual_seed(0)
+    args = start(parser)
+    device, on_gpu = args.device, args.device.type == "cuda"
     for batch in args.batch or [1, 16, 64][: 2 + on_gpu]:
         X = torch.randn(batch, *args.shape, dtype=torch.cfloat, device=device)
         X *= 0.1 + torch.rand(batch, 1, *args.shape[1:], device=device)
