@@ -18,19 +18,20 @@ from itertools import product
 from pathlib import Path
 
 from .suite import cells, commands, first_call, report, tradeoff
-from .suite.inputs import SHAPES, Shape
-from .suite.jobs import JOBS
+from .suite.inputs import FEW_SHAPES, SHAPES, Shape
+from .suite.jobs import JOBS, VARIANTS
 from .timing import describe, start
 
 
 def _cells(args):
-    for shape, name, direction in product(args.shapes, args.jobs, args.directions):
-        job, backward = JOBS[name](shape), direction == "backward"
+    for shape, name, direction in product(args.shapes or SHAPES, args.jobs, args.directions):
+        if name in VARIANTS and not args.shapes and shape not in FEW_SHAPES:
+            continue
         try:
-            yield cells.measure(name, job, shape, backward, args.device, args.budget)
+            yield cells.measure(name, shape, direction == "backward", args.device, args.budget)
         except (ArithmeticError, MemoryError) as error:
-            args.failures.append(f"{name}, {shape}, {direction}: {error}")
-            print("Not timed:", args.failures[-1], flush=True)
+            args.untimed[f"Not timed: {name}, {shape}, {direction}: {error}"] = type(error)
+            print([*args.untimed][-1], flush=True)
 
 
 def _corpora(args):
@@ -64,9 +65,7 @@ def main():
     parser.add_argument(
         "--jobs", nargs="+", choices=JOBS, default=JOBS, metavar="JOB", help=", ".join(JOBS)
     )
-    parser.add_argument(
-        "--shapes", nargs="+", type=Shape.parse, default=SHAPES, help=f"changes to {Shape()!r}"
-    )
+    parser.add_argument("--shapes", nargs="+", type=Shape.parse, help=f"changes to {Shape()!r}")
     both = "forward", "backward"
     parser.add_argument("--directions", nargs="+", choices=both, default=both)
     parser.add_argument("--budget", type=float, default=0.5, help="seconds of timing per contender")
@@ -75,7 +74,7 @@ def main():
     if unknown := [part for part in args.parts if part not in PARTS]:
         parser.error(f"no part is called {unknown[0]!r}; choose from {', '.join(PARTS)}")
     args.out.mkdir(parents=True, exist_ok=True)
-    args.failures, sections = [], [f"# Benchmarks\n\n{describe(args.device)}\n"]
+    args.untimed, sections = {}, [f"# Benchmarks\n\n{describe(args.device)}\n"]
     for part in args.parts or PARTS:
         records = []
         for record in PARTS[part](args):
@@ -89,11 +88,11 @@ def main():
                 f"## {part}\n",
                 (report.summary if part == "cells" else report.listing)(records),
             )
-        failures = (f"- Not timed: {failure}" for failure in args.failures)
+        failures = (f"- {line}" for line in args.untimed)
         (args.out / "report.md").write_text("\n".join([*sections, *failures]), encoding="utf-8")
     print(f"Wrote {args.out / 'report.md'}")
-    if args.failures:
-        sys.exit(f"{len(args.failures)} cells failed their check")
+    if ArithmeticError in args.untimed.values():
+        sys.exit("Some cells failed their check")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import re
 import sys
 from itertools import accumulate
@@ -21,6 +22,13 @@ def peak_bytes(function, device):
         function()
     events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+
+
+def capacity(device):
+    """Bytes."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 class Peak:

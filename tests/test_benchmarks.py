@@ -121,7 +121,7 @@ def test_a_wrong_answer_is_not_timed(monkeypatch):
     shape, power = Shape(mics=2, seconds=1, n_fft=64), ops.TunedFrames.power
     monkeypatch.setattr(ops.TunedFrames, "power", lambda *a, **k: power(*a, **k).flip(3))
     with pytest.raises(ArithmeticError, match="differs from the torch form"):
-        cells.measure("FIVE", jobs.five(shape), shape, False, torch.device("cpu"), 0)
+        cells.measure("FIVE", shape, False, torch.device("cpu"), 0)
 
 
 def test_first_calls():

@@ -140,7 +140,7 @@ def test_source_steering_follows_its_equations():
         Y = Y - v * y
     scale = (X[:, :, :1] * Y.conj()).sum(3, keepdim=True) / Y.abs().square().sum(3, keepdim=True)
     assert_close(fit.output, scale * Y, 1e-3)
-    with pytest.raises(ValueError, match='needs update="ip"'):
+    with pytest.raises(ValueError, match='needs update="ip2"'):
         AuxIVA(n_src=2, update="iss")(X)
 
 

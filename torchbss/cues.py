@@ -71,6 +71,12 @@ class Activity:
             values[math.floor(start) : math.ceil(end)] = 1
         return cls(values, SEGMENT_RATE)
 
+    def at(self, samples: Tensor, sample_rate: float) -> "Activity":
+        """One value for each of these samples, and zero past its end. It must have a rate."""
+        assert self.rate is not None
+        places = (samples.double() * (self.rate / sample_rate)).long()
+        return Activity(pad(self.values, (0, 1))[:, places.clamp_max(self.values.shape[1])])
+
     def on_frames(
         self, stft: STFT, sample_rate: float, samples: int, lengths: Tensor
     ) -> "Activity":
@@ -79,8 +85,7 @@ class Activity:
         if len(values) not in (1, len(lengths)):
             raise ValueError(f"activity has {len(values)} items, but the batch has {len(lengths)}")
         if self.rate is not None:
-            times = torch.arange(samples, dtype=torch.double) * (self.rate / sample_rate)
-            values = pad(values, (0, 1))[:, times.long().clamp_max(values.shape[1])]
+            values = self.at(torch.arange(samples), sample_rate).values
         elif values.shape[1] == frames:
             return self
         elif values.shape[1] != samples:

@@ -10,6 +10,7 @@ from .checks import check_range, check_wave
 from .cues import Cue
 from .eager import eager
 from .separators import OnlineAuxIVA, OnlineSeparator, OnlineState, Status
+from .separators.fit import joined
 from .separators.online.state import (
     FORMAT,
     Streams,
@@ -110,15 +111,14 @@ class StreamingFrontEnd(nn.Module):
         clean = signal.nan_to_num(0, 0, 0)
         entries = len(signal) * signal.shape[1] * self.stft.n_fft
         frames = max(PIECE.get(signal.device.type, PIECE_ELSEWHERE) // entries, 16)
-        status = Status.NONFINITE.where((clean != signal).flatten(1).any(1))
+        status = Status.NONFINITE.where((clean != signal).flatten(1).any(1)) | Status.SILENT
         outputs: list[Tensor] = []
         for piece in clean.split(frames * self.stft.hop, 2):
             y, state = self._advance(piece, state, None if outputs else cue)
-            # A flag is set if any piece has it, but SILENT only if all do.
-            status = status | (state.separator.status ^ Status.SILENT)
+            status = joined(status, state.separator.status)
             outputs.append(y)
         y = torch.cat(outputs, 2) if len(outputs) > 1 else y
-        return y.to(chunk.dtype), state._replace(dtype=chunk.dtype, status=status ^ Status.SILENT)
+        return y.to(chunk.dtype), state._replace(dtype=chunk.dtype, status=status)
 
     def flush(self, state: StreamState) -> Tensor:
         """The output that is still owed, taking the input to end here. The state stays usable."""

@@ -11,18 +11,19 @@ import torch
 from torchbss import STFT, ops
 from torchbss.objectives import best_sdr
 
-from ..memory import Peak
+from ..memory import Peak, capacity
 from ..peers import Contender
 from ..timing import seconds
 from . import ceilings
 from .inputs import RATE, SCORED, record
+from .jobs import JOBS
 
 # Peers are first tried on a part of the input. One that would take too long or too much memory
 # for the whole is timed on that part and scaled up, which spares it the cost of a large input.
 PEER_ENTRIES = 1 << 21  # of the spectra, on a CPU
 PEER_FRAMES = 64  # of a loop over frames
 PEER_SECONDS, PEER_MEGABYTES = 5, 6000
-TOLERANCE = 0.05  # between the kernels and the torch form, after all iterations
+TOLERANCE = 0.03  # between the kernels and the torch form
 
 
 class Cell(NamedTuple):
@@ -85,10 +86,10 @@ class Stand:
         )
         self.per_sample = shape.mics * (shape.n_fft // 2 + 1) / self.stft.hop  # entries of spectra
 
-    def ours(self, part):
+    def ours(self, part, job=None):
         lengths = part.lengths if self.job.on_waves else self.stft.frames(part.lengths)
         lengths = lengths if lengths.min() < lengths.max() else None
-        contender = Contender(lambda x: self.job.ours(x, lengths))
+        contender = Contender(lambda x: (job or self.job).ours(x, lengths))
         return Trial(contender, part, self._input(part.wave), self.backward)
 
     def usable(self):
@@ -125,10 +126,10 @@ class Stand:
                 trial.megabytes *= trial.scale / calls
                 yield name, trial
 
-    def check(self):
-        """Refuse to time a wrong answer."""
+    def check(self, brief):
+        """Refuse to time a wrong answer. `brief` is the job with too few iterations to drift."""
         samples = 24 * self.stft.hop if self.job.online else max(2 * RATE, 100 * self.stft.hop)
-        fused, plain = (self.ours(self.whole.first(1, samples)) for _ in range(2))
+        fused, plain = (self.ours(self.whole.first(1, samples), brief) for _ in range(2))
         fused()
         with ops.backend("torch"):
             plain()
@@ -137,6 +138,14 @@ class Stand:
         ):
             if not (error := torch.dist(ours, definition) / definition.norm()) < TOLERANCE:
                 raise ArithmeticError(f"the {name} differs from the torch form's by {error:.1e}")
+
+    def check_memory(self):
+        """Refuse a cell that would not fit, judging by one item of at most 8 s."""
+        part = self.whole.first(1, SCORED)
+        if (times := self.whole.lengths.sum() / part.lengths[0]) > 2 and self.backward:
+            needed = times * self.ours(part).start(self.device).megabytes * 1e6
+            if needed > 0.7 * capacity(self.device):
+                raise MemoryError(f"it would take about {needed / 1e9:.0f} GB")
 
     def sdr(self, trial):
         """Of the first item, where the job separates and the trial saw enough of it."""
@@ -176,10 +185,11 @@ class Stand:
         return trial.start(self.device)
 
 
-def measure(name, job, shape, backward, device, budget):
+def measure(name, shape, backward, device, budget):
     """Contenders take turns for about `budget` seconds each. A much longer call is timed once."""
-    stand = Stand(job, shape, backward, device)
-    stand.check()
+    stand = Stand(JOBS[name](shape), shape, backward, device)
+    stand.check(JOBS[name](shape, n_iter=3))
+    stand.check_memory()
     rivals, ours = [*stand.peers()], stand.ours(stand.whole).start(device)
     if not all(result.isfinite().all() for result in ours.results):
         raise ArithmeticError("the result is not finite")

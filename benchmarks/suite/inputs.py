@@ -40,12 +40,13 @@ SHAPES = [
     *(Shape(n_fft=n_fft) for n_fft in (256, 1024, 4096)),
     *(Shape(seconds=seconds) for seconds in (1, 60, 600)),
     Shape(batch=8),
-    Shape(batch=16, ragged=True),
+    Shape(batch=8, ragged=True),
     Shape(batch=64, seconds=2),
     Shape(mics=2, seconds=1),
     Shape(mics=2, batch=64, seconds=1),
     Shape(mics=16, seconds=20, n_fft=2048),
 ]
+FEW_SHAPES = [Shape(), Shape(mics=2), Shape(seconds=1), Shape(batch=8, ragged=True)]
 
 
 class Recording(NamedTuple):

@@ -45,7 +45,7 @@ def five(shape, n_iter=5, prior="Gauss"):
     return _batch(module, rivals, 1, n_iter, 8 * mics + 4 * mics**2, mics)
 
 
-def auxiva(shape, n_iter=20, prior="Gauss", update="ip", n_src=None):
+def auxiva(shape, n_iter=20, prior="Gauss", update="ip2", n_src=None):
     mics, (ours, theirs) = shape.mics, _prior(prior)
     sources, ours = n_src or mics, None if prior == "Gauss" else ours
     module = torchbss.AuxIVA(n_iter, n_src=n_src, update=update, prior=ours)
@@ -85,7 +85,7 @@ def wpe(shape, n_iter=3):
     return Job(torchbss.WPE(n_iter=n_iter), rivals, 0, n_iter + 1, n_iter * operations)
 
 
-def online(shape, kind):
+def online(shape, kind, n_iter=None):
     module, mics = kind(), shape.mics
     loop, operations = {
         torchbss.OnlineNGIVA: (plain.online_ngiva, 8 * mics**3 + 16 * mics**2),
@@ -103,7 +103,7 @@ def front_end(shape, n_iter=None):
     return job._replace(ours=module, peers={"torchiva": Contender(chain)}, on_waves=True)
 
 
-def streaming_front_end(shape):
+def streaming_front_end(shape, n_iter=None):
     stream = torchbss.StreamingFrontEnd(sample_rate=RATE, n_fft=shape.n_fft)
 
     def ours(wave, _):
@@ -119,20 +119,24 @@ def streaming_front_end(shape):
 
 PRIORS = "Laplace", "StudentT", "Smoothed", "LowRank", "Neural"
 
-# From a name to a function of the shape.
-JOBS = {
+# From a name to a function of the shape, which also takes `n_iter`.
+MAIN = {
     "FrontEnd": front_end,
     "FIVE": five,
-    **{f"FIVE-{name}": partial(five, prior=name) for name in PRIORS},
     "OGIVE": ogive,
-    "OGIVE-natural": partial(ogive, preconditioner="natural"),
     "NGIVA": ngiva,
     "AuxIVA": auxiva,
-    "AuxIVA-iss": partial(auxiva, update="iss"),
     "AuxIVA-2": partial(auxiva, n_src=2),
-    "AuxIVA-LowRank": partial(auxiva, prior="LowRank"),
     "WPE": wpe,
-    "StreamingFrontEnd": streaming_front_end,
     "OnlineAuxIVA": partial(online, kind=torchbss.OnlineAuxIVA),
     "OnlineNGIVA": partial(online, kind=torchbss.OnlineNGIVA),
 }
+# These share their kernels with one of those, so by default they get fewer shapes.
+VARIANTS = {
+    **{f"FIVE-{name}": partial(five, prior=name) for name in PRIORS},
+    "OGIVE-natural": partial(ogive, preconditioner="natural"),
+    "AuxIVA-iss": partial(auxiva, update="iss"),
+    "AuxIVA-LowRank": partial(auxiva, prior="LowRank"),
+    "StreamingFrontEnd": streaming_front_end,
+}
+JOBS = MAIN | VARIANTS

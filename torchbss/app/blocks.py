@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..cues import Activity, Cue
 from ..data.utterance import Reader
@@ -92,7 +91,4 @@ def _shares(values: Tensor, axis: int) -> Tensor:
 
 def _activity(cue: Cue | None, reader: Reader, times: Tensor) -> Activity | None:
     """At these samples, if the cue is such."""
-    if not isinstance(cue, Activity) or cue.rate is None:
-        return None
-    places = (times.double() * (cue.rate / reader.rate)).long().clamp_max(cue.values.shape[1])
-    return Activity(pad(cue.values, (0, 1))[:, places])
+    return cue.at(times, reader.rate) if isinstance(cue, Activity) and cue.rate else None

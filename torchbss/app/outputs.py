@@ -15,7 +15,7 @@ from ..data import audio
 from ..data.files import explained
 from ..data.resampling import resampled
 from ..data.utterance import Reader
-from ..separators import Status
+from ..separators.fit import Status, joined
 from .engine import Piece, check
 
 IN_MEMORY = 1 << 24  # bytes of a source; more wait on disk until the peak is known
@@ -34,10 +34,7 @@ class Saved:
 
     def take(self, piece: Piece) -> Tensor:
         check(piece.status)
-        # A flag is set if any piece has it, but SILENT only if all do.
-        self.status = (
-            (self.status ^ Status.SILENT) | (piece.status ^ Status.SILENT)
-        ) ^ Status.SILENT
+        self.status = joined(self.status, piece.status)
         self.reference = piece.reference
         self.dropped.update(piece.dropped)
         return piece.wave

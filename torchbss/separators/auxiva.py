@@ -9,9 +9,9 @@ from ..rules import Memory, Rate
 from .base import Separator
 from .loop import Iteration, repeated
 from .mixture import Mixture, starting_rows
-from .projection import project_each, steer_each
+from .projection import project_each, project_pairs, steer_each
 
-UPDATES = {"ip": project_each, "iss": steer_each}
+UPDATES = {"ip": project_each, "ip2": project_pairs, "iss": steer_each}
 
 
 class AuxIVA(Separator):
@@ -20,8 +20,8 @@ class AuxIVA(Separator):
     Args:
         n_src: The number of outputs, by default one per microphone. What is left over is taken to
             be steady noise.
-        update: "ip", iterative projection, or "iss", iterative source steering, which needs one
-            output per microphone.
+        update: "ip2" projects two rows at a time, and "ip" one, which takes about five times the
+            iterations. "iss", iterative source steering, needs one output per microphone.
         prior: `Gauss(floor=1e-3)` by default.
 
     `Separator` describes the other arguments.
@@ -35,7 +35,7 @@ class AuxIVA(Separator):
         tol: float | None = None,
         *,
         n_src: int | None = None,
-        update: str = "ip",
+        update: str = "ip2",
         prior: nn.Module | None = None,
         reference: int | None = None,
         balance: float = 0.5,
@@ -48,7 +48,7 @@ class AuxIVA(Separator):
 
     def sources(self, mics: int) -> int:
         if self.update == "iss" and (self.n_src or mics) < mics:
-            raise ValueError(f'n_src={self.n_src} of {mics} mics needs update="ip"')
+            raise ValueError(f'n_src={self.n_src} of {mics} mics needs update="ip2" or "ip"')
         return check_sources(self.n_src, mics)
 
     def iteration(self, mixture: Mixture, *settings: Tensor) -> Iteration:

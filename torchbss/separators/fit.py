@@ -1,7 +1,7 @@
 """What `estimate` returns."""
 
 from enum import IntFlag
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -28,6 +28,14 @@ class Status(IntFlag):
     def is_set(self, status: Tensor) -> Tensor:
         """Per item, whether `status` has this flag, or any of these flags."""
         return (status & int(self)) != 0
+
+
+Flags = TypeVar("Flags", Status, Tensor)
+
+
+def joined(first: Flags, then: Flags) -> Flags:
+    """The status of two stretches together. It has the flags of either, but SILENT only of both."""
+    return ((first ^ Status.SILENT) | (then ^ Status.SILENT)) ^ Status.SILENT
 
 
 class History(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..linalg import TINY, abs2, diagonal, dot, identity_like, norm2, solve_positive, unfold
+from ..linalg import TINY, abs2, diagonal, dot, fold, identity_like, norm2, solve_positive, unfold
 from ..ops.scan import each_bin
 
 LOADING = 1e-6  # of a weighted covariance of white data, against rounding
@@ -46,14 +46,32 @@ def _definite(folded: Tensor) -> Tensor:
     return unfold(folded + load * eye)
 
 
+def _project_rows(W: Tensor, V: Tensor, pairs: bool) -> Tensor:
+    A, rows = mixing(W, W), []
+    for k in range(W.shape[2]):
+        leads = pairs and k % 2 == 0 and k + 1 < W.shape[2]
+        w, A = project(_definite(V[:, :, k]), A, k, _best_of_pair(A, V, k) if leads else None)
+        rows.append(w)
+    return torch.cat(rows, 2)
+
+
+def _best_of_pair(A: Tensor, V: Tensor, k: int) -> Tensor:
+    """The mix of columns k and k + 1 of A that makes the next two projections jointly optimal."""
+    pair = A[..., k : k + 2]
+    own, other = (pair.mH @ solve_positive(_definite(V[:, :, n]), pair) for n in (k, k + 1))
+    return pair @ _least_ratio(identity_like(own)[:1] + 0 * own[..., :1, :], fold(other), own).mH
+
+
 @each_bin
 def project_each(W: Tensor, V: Tensor) -> Tensor:
     """A projection for each row of W in turn, on white data. V holds their covariances, folded."""
-    A, rows = mixing(W, W), []
-    for k in range(W.shape[2]):
-        w, A = project(_definite(V[:, :, k]), A, k)
-        rows.append(w)
-    return torch.cat(rows, 2)
+    return _project_rows(W, V, pairs=False)
+
+
+@each_bin
+def project_pairs(W: Tensor, V: Tensor) -> Tensor:
+    """The same, but each two rows move together, and may trade places (IP2)."""
+    return _project_rows(W, V, pairs=True)
 
 
 @each_bin
@@ -70,13 +88,17 @@ def steer_each(W: Tensor, V: Tensor) -> Tensor:
 
 @each_bin
 def quietest(v: Tensor, V: Tensor) -> Tensor:
-    """The unit row with the least v V vᴴ / v C vᴴ, by inverse iteration from v.
-
-    V holds that matrix, folded, and then C unless it is the identity. Squaring makes many steps of
-    few. Where two eigenvalues tie, v keeps its mix of them, so its gradient stays bounded.
-    """
+    """The unit row with the least v V vᴴ / v C vᴴ. V holds both, folded, unless C is I."""
     C = unfold(V[:, :, 1]) if V.shape[2] > 1 else identity_like(V) + 0 * v
-    power = solve_positive(_definite(V[:, :, 0]), C)
+    return _least_ratio(v, V[:, :, 0], C)
+
+
+def _least_ratio(v: Tensor, folded: Tensor, C: Tensor) -> Tensor:
+    """By inverse iteration from v, in which squaring makes many steps of few.
+
+    Where two eigenvalues tie, v keeps its mix of them, so its gradient stays bounded.
+    """
+    power = solve_positive(_definite(folded), C)
     for _ in range(SQUARINGS):
         power = power * (norm2(power).sum(2, keepdim=True) + TINY**2).rsqrt()
         power = power @ power
