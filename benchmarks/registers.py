@@ -1,8 +1,9 @@
 """Compile the Triton kernels for NVIDIA cards and list their resources. Needs no GPU.
 
-    python -m benchmarks.registers [--mics 2 6 16] [--bins 257] [--arch 80 90]
+    python -m benchmarks.registers [--mics 2 6 16] [--bins 257] [--arch 80 90] [--traced]
 
-Exits with an error if a kernel spills registers.
+Exits with an error if a pass over the data spills registers. --traced lists the kernels that are
+traced from torch code instead, whose matrices outgrow the registers as microphones are added.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -17,10 +20,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import torchbss
+from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, OnlineAuxIVA, OnlineNGIVA
 from torchbss.ops import gpu
 
 
-def use_every_kernel(mics, bins):
+def use_every_pass(mics, bins):
     """Make each launch that the separators make, forward and backward."""
     passes = gpu.Kernels(torch.tensor([4]), bins, 4)
     Z, law = passes.pack(torch.ones(1, bins, mics, 4, dtype=torch.cfloat)), torch.ones(3)
@@ -42,9 +47,19 @@ def use_every_kernel(mics, bins):
             for n in (rows, 2 * rows, 3 * rows):
                 passes.moment(matrix(n), torch.ones(1, width, n, 4), Z)
                 passes.spread(matrix(n), torch.ones(1, width, n, 4), matrix(n), Z, Z)
+    yield "all"
 
 
-def compile_kernels(mics, bins, arch):
+def use_traced_kernels(mics, bins):
+    X = torch.randn(1, bins, mics, 4 * mics, dtype=torch.cfloat)
+    with torchbss.ops.backend("triton"), mock.patch.object(gpu.Kernels, "_sweep"):
+        for module in (FIVE(2), OGIVE(1), NGIVA(1), AuxIVA(1), OnlineAuxIVA(), OnlineNGIVA()):
+            y = module(X.clone().requires_grad_())
+            (y[0] if isinstance(y, tuple) else y).abs().sum().backward()
+            yield type(module).__name__
+
+
+def compile_kernels(use, mics, bins, arch):
     """Go through Triton's own launch path with a stand-in card, stopping short of the launch."""
     card = mock.Mock()
     card.get_current_device.return_value = arch
@@ -53,12 +68,14 @@ def compile_kernels(mics, bins, arch):
     run, compiled = triton.JITFunction.run, {}
 
     def warm_up(kernel, *arguments, grid, warmup, **options):
+        start = time.perf_counter()
         result = run(kernel, *arguments, grid=grid, warmup=True, **options)
-        compiled[result.hash] = result, options
+        compiled.setdefault(result.hash, (result, time.perf_counter() - start, options))
 
     with mock.patch.object(triton.JITFunction, "run", warm_up):
-        use_every_kernel(mics, bins)
-    return compiled.values()
+        for user in use(mics, bins):
+            yield from ((user, *found) for found in compiled.values() if found)
+            compiled = dict.fromkeys(compiled)
 
 
 def resources(compiled):
@@ -76,19 +93,19 @@ def main():
     parser.add_argument("--mics", type=int, nargs="+", default=[2, 6, 16])
     parser.add_argument("--bins", type=int, default=257)
     parser.add_argument("--arch", type=int, nargs="+", default=[80, 90])
+    parser.add_argument("--traced", action="store_true")
     args = parser.parse_args()
-    spills = 0
-    print("arch  mics  kernel      registers  spilled  shared  constants")
-    for mics in args.mics:
-        for arch in args.arch:
-            for compiled, options in compile_kernels(mics, args.bins, arch):
-                registers, stack = resources(compiled)
-                spills += stack
-                print(
-                    f"sm_{arch} {mics:4}  {compiled.name:11} {registers:9} {stack:8} "
-                    f"{compiled.metadata.shared:7}  {options}",
-                    flush=True,
-                )
+    spills, use = 0, use_traced_kernels if args.traced else use_every_pass
+    print("arch  mics  kernel      registers  spilled  shared  seconds  for")
+    for mics, arch in product(args.mics, args.arch):
+        for user, compiled, seconds, options in compile_kernels(use, mics, args.bins, arch):
+            registers, stack = resources(compiled)
+            spills += 0 if args.traced else stack
+            print(
+                f"sm_{arch} {mics:4}  {compiled.name:11} {registers:9} {stack:8} "
+                f"{compiled.metadata.shared:7} {seconds:8.1f}  {user if args.traced else options}",
+                flush=True,
+            )
     sys.exit("some kernels spill" if spills else 0)
 
 

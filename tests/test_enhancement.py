@@ -10,7 +10,7 @@ from common import SEPARATORS, assert_close, gradient, mixture, separation
 from torch.autograd import gradcheck
 from torch.nn.functional import interpolate
 
-from torchbss import FIVE, STFT, AuxIVA, FrontEnd, Status
+from torchbss import FIVE, STFT, WPE, AuxIVA, FrontEnd, Status
 from torchbss.app.cli import main
 from torchbss.cues import Activity, Direction, Mask
 from torchbss.data import audio
@@ -248,3 +248,25 @@ def test_the_command_names_a_broken_channel_and_runs_no_pickle(tmp_path, monkeyp
     np.save("cue.npy", np.array([print]))
     assert main(["enhance", "in.wav", "out.wav", "--mask", "cue.npy"]) == 1
     assert "file of numbers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("hum", "gain"), [(0, 1), (30, 1), (0, 1e-36)])
+def test_wpe_in_single_precision_is_as_good_as_in_double(hum, gain):
+    wave = sum(demo_scene()[:2])[None, :, :48000]
+    mains = (1 + 0.2 * torch.randn(6, 1)) * torch.sin(
+        torch.arange(48000) * 2 * torch.pi * 50 / 16000
+    )
+    X = STFT()(wave + hum * wave.std() * mains)[:, :20]
+    X = X / X.abs().max() * gain
+    assert_close(WPE()(X).cdouble() / gain, WPE()(X.cdouble()) / gain, 1e-3)
+    if gain == 1:
+        assert_close(gradient(WPE(), X)[1], gradient(WPE(), X.cdouble())[1], 2e-2)
+
+
+def test_moving_pairs_of_rows_converges_sooner_and_to_the_same_place():
+    X = mixture(1, 33, 2, 400)
+    settled = AuxIVA(300, update="ip")(X)
+    errors = {
+        u: torch.dist(AuxIVA(4, update=u)(X), settled) / settled.norm() for u in ("ip", "ip2")
+    }
+    assert errors["ip2"] < min(0.02, errors["ip"] / 3)

@@ -6,7 +6,7 @@ import torch
 from common import assert_close
 
 from torchbss import NGIVA, OGIVE, STFT, FrontEnd
-from torchbss.cues import SPEED_OF_SOUND, Direction
+from torchbss.cues import SPEED_OF_SOUND, Activity, Direction
 from torchbss.data.rooms import convolve, impulse_response
 from torchbss.data.scenes import TABLET, demo_scene
 from torchbss.metrics import snr_improvement
@@ -121,3 +121,45 @@ def test_transforms_in_pieces_and_their_adjoints(n_fft, hop, monkeypatch):
     ):
         assert torch.autograd.gradcheck(function, x, fast_mode=True)
         assert torch.autograd.gradgradcheck(function, x, fast_mode=True)
+
+
+def test_the_transforms_work_under_batching(monkeypatch):
+    stft, waves = STFT(16, 4), torch.randn(3, 1, 2, 200)
+
+    def spectrum(wave):
+        return stft(wave).abs().sum((0, 1, 2))
+
+    jacobian = torch.autograd.functional.jacobian
+    assert_close(jacobian(spectrum, waves[0], vectorize=True), jacobian(spectrum, waves[0]), 1e-5)
+    monkeypatch.setattr("torchbss.fourier.PIECE", 16)
+    assert_close(torch.vmap(stft)(waves)[:, 0], stft(waves[:, 0]), 1e-6)
+    assert_close(torch.func.jacrev(spectrum)(waves[0]), jacobian(spectrum, waves[0]), 1e-5)
+
+
+def test_single_precision_input_where_the_default_is_double():
+    script = (
+        "import torch, torchbss as t; torch.set_default_dtype(torch.double)\n"
+        "wave = torch.randn(1, 2, 4000).float()\n"
+        "for kind in (t.FIVE, t.AuxIVA, t.OGIVE, t.NGIVA):\n"
+        "    assert t.FrontEnd(kind(2))(wave.requires_grad_()).dtype == torch.float32\n"
+        "assert t.StreamingFrontEnd()(wave)[0].dtype == torch.float32"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_groups_of_a_ragged_batch_give_what_each_item_gives_alone(seed, monkeypatch):
+    torch.manual_seed(seed)
+    monkeypatch.setattr("torchbss.separators.groups.CACHE_BYTES_PER_THREAD", 100_000 * (seed + 1))
+    wave, lengths = (
+        sum(demo_scene()[:2])[:3, :8000].repeat(6, 1, 1),
+        torch.randint(2000, 8001, (6,)),
+    )
+    lengths[seed], front = 0, FrontEnd(n_fft=128)
+    cue = Activity(torch.rand(1, 8000)) if seed % 2 else None
+    y = front(wave, lengths, cue)
+    for item, length in zip(y, lengths.tolist(), strict=True):
+        assert not item[:, length:].any()
+        if length:
+            alone = front(wave[:1, :, :length], cue=cue and Activity(cue.values[:, :length]))
+            assert_close(item[:, :length], alone[0], 1e-3)

@@ -6,7 +6,10 @@ Triton runs on the GPU if there is one, and otherwise in its interpreter, on few
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,8 +25,10 @@ from common import (
     needs_gpu,
     needs_triton,
 )
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, Status, ops
+from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, Status, ops, priors
 from torchbss.priors import Laplace, StudentT
 
 # (bins, mics, sources, lengths)
@@ -211,3 +216,71 @@ def test_front_end_on_the_gpu(separator, dtype):
         fit = front.estimate(wave.cuda(), lengths)
     assert fit.status.tolist() == [Status.OK, Status.DEAD_CHANNEL, Status.NONFINITE]
     assert_close(fit.output[:2], front(wave, lengths)[:2], 1e-2)
+
+
+class HostWaits(TorchDispatchMode):
+    """Counts what on a GPU would read a tensor back, or copy numbers from the host."""
+
+    READS = "_local_scalar_dense", "nonzero", "is_nonzero", "equal", "lift_fresh", "masked_select"
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        self.count += operator.overloadpacket.__name__ in self.READS
+        return operator(*arguments, **keywords or {})
+
+
+WAITLESS = {
+    "five": FIVE,
+    "ogive": OGIVE,
+    "natural": partial(OGIVE, preconditioner="natural"),
+    "learned steps": partial(OGIVE, learn_steps=True),
+    "ngiva": NGIVA,
+    "auxiva": AuxIVA,
+    "smoothed": partial(FIVE, prior=priors.Smoothed(3)),
+    "low rank": partial(AuxIVA, prior=priors.LowRank()),
+    "neural": lambda n_iter: FIVE(n_iter, prior=priors.Neural(2, 1)),
+}
+
+
+@needs_triton
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", WAITLESS)
+def test_an_iteration_never_waits_for_the_device(name, training, monkeypatch):
+    """More iterations add launches, and nothing that the host must wait for."""
+    from torchbss.ops import gpu
+    from torchbss.ops.scan import gpu as traced
+
+    launches, X = [], mixture(2, 5, 3, 9, torch.cfloat).to(device_for("triton"))
+    for module in (gpu, traced):
+        monkeypatch.setattr(module, "launch", lambda *a, **k: launches.append(a[0]))
+    monkeypatch.setattr(torch, "empty", torch.ones)  # in the place of what the kernels would give
+
+    def counts(n_iter):
+        module, waits = WAITLESS[name](n_iter).to(X.device), HostWaits()
+        launches.clear()
+        with ExitStack() as stack, ops.backend("triton"), torch.set_grad_enabled(training), waits:
+            copies = [
+                stack.enter_context(mock.patch.object(Tensor, n, counted(n)))
+                for n in ("tolist", "numpy", "cpu")
+            ]
+            y = module(X.clone().requires_grad_(training), [9, 7])
+            if training:
+                y.abs().sum().backward()
+        return waits.count + sum(copy.count for copy in copies), len(launches)
+
+    counts(2)  # Kernels are traced once.
+    (few, launched), (many, more) = counts(3), counts(23)
+    assert 0 < few == many
+    assert more >= launched + 40
+
+
+def counted(name):
+    def method(*arguments, **keywords):
+        method.count += 1
+        return original(*arguments, **keywords)
+
+    method.count, original = 0, getattr(Tensor, name)
+    return method

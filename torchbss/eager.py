@@ -24,7 +24,9 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 def tracing() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    """Whether only plain operations will do: under export, `torch.jit.trace` or `torch.func`."""
+    transformed = torch._C._are_functorch_transforms_active
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or transformed()
 
 
 def watched() -> bool:

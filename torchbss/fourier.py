@@ -69,7 +69,7 @@ def _analyse(window: Tensor, hop: int, wave: Tensor) -> Tensor:
 
 def _synthesise(window: Tensor, hop: int, Y: Tensor, outer: float = 1) -> Tensor:
     """The first and last bins count `outer` times."""
-    total = _room(window.new_zeros(Y.shape[0], Y.shape[2], 0), Y.shape[3], len(window), hop)
+    total = _room(Y[:, 0, :, :0].real, Y.shape[3], len(window), hop)
     size = _piece(Y, window)
     for k, part in enumerate([Y] if size is None else Y.split(size, 3)):
         if outer != 1:

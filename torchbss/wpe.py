@@ -6,11 +6,12 @@ from torch.nn.functional import pad
 
 from .checks import Lengths, check_count, check_lengths, check_range, check_spectra, plain_settings
 from .eager import eager, maybe
-from .linalg import cholesky, diagonal, identity_like, inverse_root, precise, unfold
+from .linalg import abs2, cholesky, diagonal, identity_like, inverse_root, precise, unfold
 from .ops import lay_out, valid
 
 DEPENDENT = 1e-10  # A channel that adds less than this part of the power predicts nothing.
-LOADING = 8  # times the precision, against rounding
+LOADING = {torch.complex64: 1e-6, torch.complex128: 1e-10}  # against rounding
+DOUBT = 5e-4  # the relative error that is put up with
 FRAMES_PER_WEIGHT = 3  # With fewer, the prediction would take out the speech itself.
 ENTRIES = {
     "cpu": 1 << 21
@@ -47,21 +48,32 @@ class WPE(nn.Module):
         usable = finite & (counts >= FRAMES_PER_WEIGHT * self.taps * mics)
         if not usable.all():
             return X.index_put((usable,), self(X[usable], counts[usable])) if usable.any() else X
-        rows = ENTRIES.get(X.device.type, ENTRIES_ELSEWHERE) // (mics * (self.taps + 1) * frames)
-        items, bands = max(rows // bins, 1), max(bins // max(rows, BAND), 1)
-        width = -(-bins // bands // BAND) * BAND
-        dry = []
+        room = ENTRIES.get(X.device.type, ENTRIES_ELSEWHERE) // (mics * (self.taps + 1) * frames)
+        items, bands = max(room // bins, 1), max(bins // max(room, BAND), 1)
+        width, dry = -(-bins // bands // BAND) * BAND, []
         for group, own in zip(X.split(items), counts.split(items), strict=True):
             parts = group[..., : int(own.max())].split(width, 1)
-            whole = torch.cat([self._dereverberate(part, own) for part in parts], 3)
+            whole = torch.cat([self._accurately(part, own) for part in parts], 3)
             dry.append(pad(whole, (0, 0, 0, frames - whole.shape[2])))
         return torch.cat(dry).permute(0, 3, 1, 2)
 
     def extra_repr(self) -> str:
         return plain_settings(self)
 
-    def _dereverberate(self, X: Tensor, lengths: Tensor) -> Tensor:
-        """To (batch, mic, frame, freq). The past is whitened, so single precision is enough."""
+    def _accurately(self, X: Tensor, lengths: Tensor) -> Tensor:
+        """Bins too predictable for single precision, as under a hum, are done again in double."""
+        dry, doubt = self._dereverberate(X, lengths)
+        unsure = ~(doubt < DOUBT)
+        if precise(X[..., :0]).dtype == X.dtype or not unsure.any():
+            return dry
+        bins = unsure.any(0).nonzero()[:, 0]
+        again = self._dereverberate(precise(X[:, bins]), lengths)[0].to(X.dtype)
+        return dry.index_copy(
+            3, bins, torch.where(unsure[:, None, None, bins], again, dry[..., bins])
+        )
+
+    def _dereverberate(self, X: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """(batch, mic, frame, freq), and per item and bin how far the loading has moved it."""
         (mics, count), heard = X.shape[2:], lay_out(X, lengths)
         C = heard.covariance()
         power = diagonal(C).mean(2, keepdim=True)
@@ -74,13 +86,18 @@ class WPE(nn.Module):
         frames = lay_out(torch.cat([now, *past], 1).permute(0, 3, 1, 2), lengths)
 
         eye = identity_like(C).expand_as(C)
-        rows = pad(eye, (0, mics * self.taps))
-        for _ in range(self.n_iter):
+        rows, moved = pad(eye, (0, mics * self.taps)), torch.zeros_like(eye)
+        for left in reversed(range(self.n_iter)):
             weight = 1 / (frames.project(rows.to(X.dtype)).energy() / mics).clamp_min(self.floor)
             V = precise(unfold(frames.covariances(weight)[:, :, 0]))
             R, P = V[..., mics:, mics:], V[..., mics:, :mics]
-            load = LOADING * torch.finfo(X.dtype).eps * diagonal(R) + (diagonal(R) == 0)
+            load = LOADING[X.dtype] * diagonal(R) + (diagonal(R) == 0)
             factor = torch.linalg.cholesky_ex(R + load.diag_embed())[0]
-            rows = torch.cat([eye, -torch.cholesky_solve(P, factor).mH], 3)
-        rows = rows * power[..., None] * scale
-        return frames.project(rows.to(X.dtype)).spectra().permute(0, 2, 3, 1)
+            G = torch.cholesky_solve(P, factor)
+            rows = torch.cat([eye, -G.mH], 3)
+            if not left:
+                pull = (load[..., None] * G).detach()
+                moved = torch.linalg.solve_triangular(factor.detach(), pull, upper=False)
+        rows = rows * inverse_root(scale**2)  # back at the input's level
+        dry = frames.project(rows.to(X.dtype)).spectra().permute(0, 2, 3, 1)
+        return dry, abs2(moved).mean(3).sum(2).sqrt()

@@ -1,8 +1,9 @@
 """From open utterances to their sources."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ class Engine:
             yield from self.batch([reader], [reader.read()], target)
             return
         position, front = 0, self.front_end(reader)
-        run: Any = self._stream if isinstance(front, StreamingFrontEnd) else self._in_blocks
+        run: Any = self._streamed if isinstance(front, StreamingFrontEnd) else self._in_blocks
         for piece in run(front, reader):
             start, stop = (
                 max(edge - position, 0) for edge in (reader.kept.start, reader.kept.stop)
@@ -171,17 +172,22 @@ class Engine:
         for found in blocks.fits(fit, reader, self.block(reader), self.cue([reader])):
             yield _piece(found, 0, reader.slots, slice(None))
 
+    def _streamed(self, front: StreamingFrontEnd, reader: Reader) -> Iterator[Piece]:
+        edges = [*range(0, reader.samples, self.block(reader)), reader.samples]
+        chunks = ((reader.read(start, stop), stop == edges[-1]) for start, stop in pairwise(edges))
+        return self.stream(front, chunks, self.cue([reader]))
+
     @torch.inference_mode()
-    def _stream(self, stream: StreamingFrontEnd, reader: Reader) -> Iterator[Piece]:
-        state, size, cue = None, self.block(reader), self.cue([reader])
-        for start in range(0, reader.samples, size):
-            wave = reader.read(start, stop := min(start + size, reader.samples))
+    def stream(
+        self, front: StreamingFrontEnd, chunks: Iterable[tuple[Tensor, bool]], cue: Cue | None
+    ) -> Iterator[Piece]:
+        """A chunk is a wave (mic, sample), and whether it is the last."""
+        state = None
+        for wave, is_last in chunks:
             with self.turn:
-                y, state = stream(
-                    wave[None].to(self.settings.device), state, None if start else cue
-                )
-                y = torch.cat([y, stream.flush(state)], 2) if stop == reader.samples else y
-                piece = Piece(y[0].cpu(), Status(int(state.status)))
+                y, state = front(wave[None].to(self.settings.device), state, cue)
+                y = torch.cat([y, front.flush(state)], 2) if is_last else y
+                piece, cue = Piece(y[0].cpu(), Status(int(state.status))), None
             yield piece
 
 

@@ -36,7 +36,7 @@ def _project(
     batch: Batch, wants: Wants, dZ: Tensor | None, dY: Tensor, W: Tensor, Z: Tensor
 ) -> Gradients:
     dW = batch.correlate(dY, Z).to(torch.complex64) if wants[0] else None
-    if dZ is dY:
+    if dZ is dY:  # see `Chained.backward`
         batch.project_(W.mH, dY)
     elif dZ is not None:
         batch.project_add(W.mH, dY, dZ)
@@ -180,5 +180,6 @@ class Chained(Function):
         if grad is None:
             return *[None] * (len(ctx.plain) - 1), dZ, None
         if dZ is None and ctx.name_of_pass == "project" and grad.shape == ctx.data_shape:
-            dZ = grad = grad.contiguous()  # That is another chain's buffer, and can become ours.
+            # Only passes read a projection, so its gradient is a buffer that they made.
+            dZ = grad = grad.contiguous()
         return *_backward(ctx.name_of_pass, ctx, grad, dZ), None

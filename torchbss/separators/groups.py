@@ -1,6 +1,6 @@
 """On a CPU, finishing a few items while they are in cache beats sweeping the whole batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,15 +32,22 @@ def in_groups(
     )
     if len(counts) == 1 or len(counts) * size <= room:
         return fit(first, lengths, *others)
-    items, longest = [0], [1]  # per group
-    for count in counts:
-        if items[-1] and (items[-1] + 1) * max(longest[-1], count) > room:
-            items, longest = [*items, 0], [*longest, 1]
-        items[-1], longest[-1] = items[-1] + 1, max(longest[-1], count)
+    items, longest = zip(*_groups(counts, room), strict=True)
     parts = ([None] * len(items) if t is None else t.split(items) for t in (lengths, *others))
     groups = zip(first.split(items), longest, *parts, strict=True)
     fits = (fit(part[..., :length], *rest) for part, length, *rest in groups)
     return _join([f._replace(output=_padded(f.output, size)) for f in fits])
+
+
+def _groups(counts: list[int], room: int) -> Iterator[tuple[int, int]]:
+    """Runs of items whose number times their longest length fits the room: those two numbers."""
+    items, longest = 0, 1  # Even an empty item is given a frame.
+    for count in counts:
+        if items and (items + 1) * max(longest, count) > room:
+            yield items, longest
+            items, longest = 0, 1
+        items, longest = items + 1, max(longest, count)
+    yield items, longest
 
 
 def _padded(output: Tensor, size: int) -> Tensor:

@@ -42,7 +42,8 @@ def project(V: Tensor, A: Tensor, k: int, a: Tensor | None = None) -> tuple[Tens
 def _definite(folded: Tensor) -> Tensor:
     """A weighted covariance of white data, with what the data lacks made the most expensive."""
     eye, missing = identity_like(folded), ~(diagonal(folded) > 0)
-    load = (LOADING + missing[..., None] * folded.shape[-1]) * mean_diagonal(folded) + TINY
+    usual = mean_diagonal(folded)
+    load = LOADING * usual + missing[..., None] * (folded.shape[-1] * usual) + TINY
     return unfold(folded + load * eye)
 
 
@@ -59,7 +60,7 @@ def _best_of_pair(A: Tensor, V: Tensor, k: int) -> Tensor:
     """The mix of columns k and k + 1 of A that makes the next two projections jointly optimal."""
     pair = A[..., k : k + 2]
     own, other = (pair.mH @ solve_positive(_definite(V[:, :, n]), pair) for n in (k, k + 1))
-    return pair @ _least_ratio(identity_like(own)[:1] + 0 * own[..., :1, :], fold(other), own).mH
+    return pair @ _least_ratio(identity_like(own)[:1], fold(other), own).mH
 
 
 @each_bin
@@ -89,7 +90,7 @@ def steer_each(W: Tensor, V: Tensor) -> Tensor:
 @each_bin
 def quietest(v: Tensor, V: Tensor) -> Tensor:
     """The unit row with the least v V vᴴ / v C vᴴ. V holds both, folded, unless C is I."""
-    C = unfold(V[:, :, 1]) if V.shape[2] > 1 else identity_like(V) + 0 * v
+    C = unfold(V[:, :, 1]) if V.shape[2] > 1 else identity_like(v) + 0 * v  # one for each bin
     return _least_ratio(v, V[:, :, 0], C)
 
 

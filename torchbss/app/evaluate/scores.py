@@ -72,9 +72,8 @@ def _front_end(case: Case, engine: Engine, cue: Any) -> tuple[Heard, Status]:
         )
         return Heard(case.outputs, int(screening.estimate(case.wave[None]).reference)), Status.OK
     if not isinstance(front, FrontEnd):
-        y, state = front(case.wave[None].to(engine.settings.device), None, cue)
-        whole = torch.cat([y, front.flush(state)], 2)[0].cpu()
-        return Heard(whole, front.separator.reference), Status(int(state.status))
+        (whole,) = engine.stream(front, [(case.wave, True)], cue)
+        return Heard(whole.wave, front.separator.reference), whole.status
     image = None if case.images is None or case.images.shape[1] == 1 else case.images[0]
     fit = engine.fit(front, [case.wave], cue, image)
     check(status := Status(int(fit.status)))

@@ -14,7 +14,7 @@ from ..frames import tracked
 from ..library import LIBRARY, define, first_order_only, kernels_of
 from .graph import Graph
 from .layout import Field, Layout
-from .plan import Plan, name_of
+from .plan import Plan, is_ours, name_of
 from .program import Program
 
 FUNCTIONS: dict[str, Callable] = {}  # by the name that an exported program knows them by
@@ -38,7 +38,9 @@ def each_bin(function: Traceable) -> Traceable:
     def run(*given: Any, **keywords: Any) -> Any:
         first = given[0]
         backend = backend_for(first.device, first.dtype, first.shape[-1])
-        if backend == "torch" or (keywords and (tracing() or not _is_ours(*keywords.values()))):
+        if backend == "torch" or (
+            keywords and (tracing() or not all(map(is_ours, keywords.values())))
+        ):
             return function(*given, **keywords)
         tensors = [_as_tensor(value, first) for value in given]
         kernel, training = _prepare(function, _fields(tensors), **keywords), tracked(*tensors)
@@ -82,10 +84,6 @@ def _run(
         inputs = [t.resolve_conj().resolve_neg().contiguous() for t in full]
         kernels_of(backend, __package__).run_bins(plan, size.numel(), inputs, outputs)
     return outputs
-
-
-def _is_ours(*keywords: Any) -> bool:
-    return all(type(value).__module__.startswith(("torchbss.", "builtins")) for value in keywords)
 
 
 def _as_tensor(value: Tensor | float, like: Tensor) -> Tensor:

@@ -54,19 +54,26 @@ def name_of(thing: object) -> str | None:
         return None
 
 
+def is_ours(thing: object) -> bool:
+    """Whether it is a plain value, or a function or instance of this package."""
+    code = thing if isinstance(thing, FunctionType) else type(thing)
+    return (
+        code.__module__.partition(".")[0] in (PACKAGE.name, "builtins")
+        and "<" not in code.__qualname__
+    )
+
+
 def _describe(thing: object) -> str:
     if thing is None or isinstance(thing, int | float | str):
         return repr(thing)
     if isinstance(thing, tuple):
         return f"({', '.join(map(_describe, thing))})"
-    code = thing if isinstance(thing, FunctionType) else type(thing)
-    if code.__module__.partition(".")[0] != PACKAGE.name or "<" in code.__qualname__:
-        raise LookupError
-    if code is thing:
-        return f"{code.__module__}.{code.__qualname__}"
-    if not is_dataclass(thing):
-        raise LookupError
-    return code.__qualname__ + _describe(tuple(getattr(thing, f.name) for f in fields(thing)))
+    if is_ours(thing) and isinstance(thing, FunctionType):
+        return f"{thing.__module__}.{thing.__qualname__}"
+    if is_ours(thing) and is_dataclass(thing):
+        values = tuple(getattr(thing, field.name) for field in fields(thing))
+        return type(thing).__qualname__ + _describe(values)
+    raise LookupError
 
 
 @cache
