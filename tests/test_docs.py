@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         ("docs/python.md", "Y"),
         ("docs/streaming.md", "y"),
         ("docs/training.md", "speech"),
+        ("docs/extending.md", "gains"),
     ],
 )
 def test_examples_run(page, result, here):

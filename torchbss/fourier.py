@@ -75,7 +75,7 @@ def _synthesise(window: Tensor, hop: int, Y: Tensor, outer: float = 1) -> Tensor
         if outer != 1:
             part = part.clone()
             part[:, :: len(window) // 2] *= outer
-        _add(total[..., k * (size or 0) * hop :], segments(part, window), hop)
+        _add(total[..., k * size * hop :] if k and size else total, segments(part, window), hop)
     return total
 
 
@@ -93,6 +93,6 @@ def _room(start: Tensor, frames: int, n_fft: int, hop: int) -> Tensor:
 
 def _add(total: Tensor, segments: Tensor, hop: int) -> None:
     """The oldest frame is added first, so rounding does not depend on where a stream is cut."""
-    hops, frames = total.unflatten(2, (-1, hop)), segments.shape[2]
+    hops, frames = total.view(*total.shape[:2], -1, hop), segments.shape[2]
     for shift, piece in reversed([*enumerate(segments.split(hop, -1))]):
         hops[:, :, shift : shift + frames, : piece.shape[-1]].add_(piece)

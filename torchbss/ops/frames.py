@@ -57,6 +57,11 @@ class Frames:
         """The lengths, on the host."""
         return self.lengths.tolist()
 
+    def mean(self, values: Tensor) -> Tensor:
+        """Of real (batch, freq or 1, source, frame), over the valid frames."""
+        inside = valid(self.lengths, values.shape[3])[:, None, None]
+        return torch.where(inside, values, 0).sum(3, keepdim=True) * self.share.real
+
     def spectra(self) -> Tensor:
         """x as an ordinary tensor."""
         return self.data

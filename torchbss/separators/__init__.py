@@ -4,6 +4,8 @@ from .auxiva import AuxIVA
 from .base import Separator
 from .fit import Fit, History, Status
 from .five import FIVE
+from .loop import Iteration, repeated
+from .mixture import Mixture
 from .ngiva import NGIVA
 from .ogive import OGIVE
 from .online import OnlineAuxIVA, OnlineNGIVA, OnlineSeparator, OnlineState
@@ -15,10 +17,13 @@ __all__ = [
     "AuxIVA",
     "Fit",
     "History",
+    "Iteration",
+    "Mixture",
     "OnlineAuxIVA",
     "OnlineNGIVA",
     "OnlineSeparator",
     "OnlineState",
     "Separator",
     "Status",
+    "repeated",
 ]

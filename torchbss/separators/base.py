@@ -25,7 +25,7 @@ from ..cues import Activity, Cue, Mask, presence_of, steering_of
 from ..eager import eager, maybe
 from ..learned import Learned, Setting, current, hold_positive
 from ..ops import tracked, valid
-from ..priors import check_prior
+from ..priors import Gauss, check_prior
 from ..rules import Rate
 from .fit import Fit, History, Status
 from .groups import in_groups
@@ -42,7 +42,7 @@ class Separator(nn.Module):
     Args:
         n_iter: The number of iterations, or with `tol` their limit.
         tol: Stop an item when its gradient's norm is below this in every bin.
-        prior: A module from power to weight; see `torchbss.priors`.
+        prior: A module from power to weight; see `torchbss.priors`. `Gauss()` by default.
         step_size: A number, or a tensor or parameter with one value or one per iteration. None for
             an algorithm that has no such thing.
         learn_steps: Whether each iteration gets a step size of its own to learn, starting there.
@@ -62,19 +62,19 @@ class Separator(nn.Module):
     def __init__(
         self,
         n_iter: int,
-        tol: float | None,
-        prior: nn.Module,
-        step_size: Rate | None,
-        reference: int | None,
-        start_filter: str,
-        balance: float,
+        tol: float | None = None,
+        prior: nn.Module | None = None,
+        step_size: Rate | None = None,
+        reference: int | None = None,
+        start_filter: str = "delay_and_sum",
+        balance: float = 0.5,
         screen: bool = True,
         learn_steps: bool = False,
     ) -> None:
         super().__init__()
         self.n_iter = check_count(n_iter, "n_iter")
         self.tol = None if tol is None else check_range(tol, "tol", "[0, inf)")
-        self.prior = check_prior(prior)
+        self.prior = Gauss() if prior is None else check_prior(prior)
         if step_size is not None:
             hold_positive(self, "step_size", step_size)
         self.reference = None if reference is None else check_count(reference, "reference")

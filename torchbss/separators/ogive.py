@@ -11,7 +11,6 @@ from ..learned import current
 from ..linalg import dot, identity_like, inverse_root, norm2, unit
 from ..ops import Frames, TunedFrames, tracked
 from ..ops.scan import each_bin
-from ..priors import Gauss
 from ..rules import Memory, Rate, Rule
 from ..stft import frequencies
 from .base import Separator
@@ -76,7 +75,6 @@ class OGIVE(Separator):
             "natural" steps on data separated by the current filter.
         rule: "adagrad", "gradient", or an object like those of `torchbss.rules`, which
             needs a `step_size`.
-        prior: `Gauss()` by default.
         step_size: By default one that suits the preconditioner and the rule.
         start_filter: By default "delay_and_sum" with "whiten". The others move too slowly to get
             far from there, and take "mpdr".
@@ -104,7 +102,6 @@ class OGIVE(Separator):
             size = sizes[check_choice(rule, "rule", RULES)]
             rule, step_size = RULES[rule], size if step_size is None else step_size
         rule, step_size = rules.check_rule(rule, step_size, natural=False)
-        prior = Gauss() if prior is None else prior
         if start_filter is None:
             start_filter = "delay_and_sum" if preconditioner == "whiten" else "mpdr"
         super().__init__(
