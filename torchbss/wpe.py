@@ -1,17 +1,22 @@
 """Dereverberation by weighted prediction error."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .checks import Lengths, check_count, check_lengths, check_range, check_spectra, plain_settings
 from .eager import eager, maybe
-from .linalg import abs2, cholesky, diagonal, identity_like, inverse_root, precise, unfold
+from .linalg import cholesky, diagonal, identity_like, inverse_root, precise, solve_positive, unfold
 from .ops import lay_out, valid
+from .ops.scan import each_bin
 
 DEPENDENT = 1e-10  # A channel that adds less than this part of the power predicts nothing.
 LOADING = {torch.complex64: 1e-6, torch.complex128: 1e-10}  # against rounding
 DOUBT = 5e-4  # the relative error that is put up with
+TRACED_WEIGHTS = 40  # per microphone; more take too long to trace
 FRAMES_PER_WEIGHT = 3  # With fewer, the prediction would take out the speech itself.
 ENTRIES = {
     "cpu": 1 << 21
@@ -85,19 +90,39 @@ class WPE(nn.Module):
         past = (white[:, :, tap : tap + count] for tap in range(self.taps))
         frames = lay_out(torch.cat([now, *past], 1).permute(0, 3, 1, 2), lengths)
 
-        eye = identity_like(C).expand_as(C)
-        rows, moved = pad(eye, (0, mics * self.taps)), torch.zeros_like(eye)
-        for left in reversed(range(self.n_iter)):
-            weight = 1 / (frames.project(rows.to(X.dtype)).energy() / mics).clamp_min(self.floor)
-            V = precise(unfold(frames.covariances(weight)[:, :, 0]))
-            R, P = V[..., mics:, mics:], V[..., mics:, :mics]
-            load = LOADING[X.dtype] * diagonal(R) + (diagonal(R) == 0)
-            factor = torch.linalg.cholesky_ex(R + load.diag_embed())[0]
-            G = torch.cholesky_solve(P, factor)
-            rows = torch.cat([eye, -G.mH], 3)
-            if not left:
-                pull = (load[..., None] * G).detach()
-                moved = torch.linalg.solve_triangular(factor.detach(), pull, upper=False)
+        rows = pad(identity_like(C), (0, mics * self.taps)).to(X.dtype).expand(*C.shape[:2], -1, -1)
+        doubt = X.real.new_zeros(*C.shape[:2], 1, 1)
+        # For a few microphones on a CPU, a traced solve is several times as fast as LAPACK's.
+        is_small = X.is_cpu and X.dtype == torch.complex64 and mics * self.taps <= TRACED_WEIGHTS
+        for _ in range(self.n_iter):
+            weight = 1 / (frames.project(rows).energy() / mics).clamp_min(self.floor)
+            V, loading = frames.covariances(weight)[:, :, 0], LOADING[X.dtype]
+            if is_small:
+                G, doubt = _traced_prediction(rows[..., :mics], V, loading=loading)
+            else:
+                G, doubt = _prediction(V, mics, loading, _by_cholesky)
+            rows = torch.cat([rows[..., :mics], -G.mH.to(X.dtype)], 3)
         rows = rows * inverse_root(scale**2)  # back at the input's level
         dry = frames.project(rows.to(X.dtype)).spectra().permute(0, 2, 3, 1)
-        return dry, abs2(moved).mean(3).sum(2).sqrt()
+        return dry, doubt.detach()[:, :, 0, 0].abs().sqrt()
+
+
+def _prediction(V: Tensor, mics: int, loading: float, solver: Callable) -> tuple[Tensor, Tensor]:
+    """From the folded covariance, the weights G, and the power by which loading moves them."""
+    V = unfold(V)
+    R, P = V[..., mics:, mics:], V[..., mics:, :mics]
+    load = loading * diagonal(R) + ~(diagonal(R) > 0)
+    solve = solver(R + load.diag_embed())
+    G = solve(P)
+    pull = load[..., None] * G.mean(3, keepdim=True) * mics**0.5  # One column stands for all.
+    return G, (pull.conj() * solve(pull)).real.sum(2, keepdim=True)
+
+
+def _by_cholesky(R: Tensor) -> Callable[[Tensor], Tensor]:
+    factor = torch.linalg.cholesky_ex(precise(R))[0]
+    return lambda B: torch.cholesky_solve(B.to(factor.dtype), factor)
+
+
+@each_bin
+def _traced_prediction(like: Tensor, V: Tensor, *, loading: float) -> tuple[Tensor, Tensor]:
+    return _prediction(V, like.shape[3], loading, lambda R: partial(solve_positive, R))

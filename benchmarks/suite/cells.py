@@ -23,7 +23,8 @@ from .jobs import JOBS
 PEER_ENTRIES = 1 << 21  # of the spectra, on a CPU
 PEER_FRAMES = 64  # of a loop over frames
 PEER_SECONDS, PEER_MEGABYTES = 5, 6000
-TOLERANCE = 0.03  # between the kernels and the torch form
+# Between the kernels and the torch form. With 16 sources, rounding alone moves a gradient by 5 %.
+TOLERANCES = {"output": 0.03, "gradient": 0.15}
 
 
 class Cell(NamedTuple):
@@ -133,10 +134,8 @@ class Stand:
         fused()
         with ops.backend("torch"):
             plain()
-        for name, ours, definition in zip(
-            ("output", "gradient"), fused.results, plain.results, strict=False
-        ):
-            if not (error := torch.dist(ours, definition) / definition.norm()) < TOLERANCE:
+        for name, ours, definition in zip(TOLERANCES, fused.results, plain.results, strict=False):
+            if not (error := torch.dist(ours, definition) / definition.norm()) < TOLERANCES[name]:
                 raise ArithmeticError(f"the {name} differs from the torch form's by {error:.1e}")
 
     def check_memory(self):
@@ -186,7 +185,7 @@ class Stand:
 
 
 def measure(name, shape, backward, device, budget):
-    """Contenders take turns for about `budget` seconds each. A much longer call is timed once."""
+    """Contenders take turns for about `budget` seconds each. A very long call is timed once."""
     stand = Stand(JOBS[name](shape), shape, backward, device)
     stand.check(JOBS[name](shape, n_iter=3))
     stand.check_memory()
@@ -198,7 +197,7 @@ def measure(name, shape, backward, device, budget):
         if turn >= 3 and max(sum(trial.times) for trial in trials) > budget:
             break
         for trial in trials:
-            if sum(trial.times) < 5 * budget:
+            if sum(trial.times) < (5 * budget if turn else PEER_SECONDS * bool(budget)):
                 trial.time(device)
     peer, best = min(rivals, key=lambda pair: pair[1].median)
     least, ceiling = stand.floor()

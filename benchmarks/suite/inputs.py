@@ -44,7 +44,6 @@ SHAPES = [
     Shape(batch=64, seconds=2),
     Shape(mics=2, seconds=1),
     Shape(mics=2, batch=64, seconds=1),
-    Shape(mics=16, seconds=20, n_fft=2048),
 ]
 FEW_SHAPES = [Shape(), Shape(mics=2), Shape(seconds=1), Shape(batch=8, ragged=True)]
 

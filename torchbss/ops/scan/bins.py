@@ -29,7 +29,8 @@ def each_bin(function: Traceable) -> Traceable:
     It takes tensors (batch, freq, ...), the first of them complex with a last axis of microphones,
     and returns one or a tuple. The others may have a batch or freq axis of one, or be a float that
     stands for a tensor (1, 1, 1, 1). It may use what `Symbols` has. Its keywords are compiled in;
-    if they hold code from outside torchbss, it runs as torch.
+    if they hold code from outside torchbss, or under export, it runs as torch. One without keywords
+    takes two tensors and returns one, and is exported as an operator.
     """
     if FUNCTIONS.setdefault(function.__name__, function) is not function:
         raise ValueError(f"another function already runs as the kernel {function.__name__!r}")
@@ -47,8 +48,8 @@ def each_bin(function: Traceable) -> Traceable:
         if not kernel.plan.fits(backend, first.device, training):
             return function(*given, **keywords)
         if watched() and not keywords:
-            results = forward(function.__name__, backend, tensors)
-        elif training:
+            return forward(function.__name__, backend, *tensors)
+        if training:
             results = Fused.apply(kernel, backend, *tensors)
         else:
             results = kernel.forward(backend, tensors)
@@ -135,29 +136,33 @@ class Fused(Function):
 
 
 def _operator(real: bool) -> Callable:
-    def run(name: str, backend: str, tensors: list[Tensor], grads: Sequence[Tensor] = ()) -> Any:
-        kernel = _prepare(FUNCTIONS[name], _fields(tensors))
-        method = kernel.adjoint if grads else kernel.forward
-        return method(backend if real else None, [*tensors, *grads])
+    def run(name: str, backend: str, *tensors: Tensor) -> Any:
+        kernel, chosen = _prepare(FUNCTIONS[name], _fields(tensors[:2])), backend if real else None
+        return (
+            kernel.adjoint(chosen, tensors) if tensors[2:] else kernel.forward(chosen, tensors)[0]
+        )
 
     return run
 
 
-ARGUMENTS = "str function, str backend, Tensor[] inputs"
+ARGUMENTS = "str function, str backend, Tensor W, Tensor V"
 forward, adjoint = (
-    define(f"{head}) -> Tensor[]", _operator(real=True), _operator(real=False))
-    for head in (f"each_bin({ARGUMENTS}", f"each_bin_adjoint({ARGUMENTS}, Tensor[] grads")
+    define(schema, _operator(real=True), _operator(real=False))
+    for schema in (
+        f"each_bin({ARGUMENTS}) -> Tensor",
+        f"each_bin_adjoint({ARGUMENTS}, Tensor grad) -> Tensor[]",
+    )
 )
 
 
 def _keep(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.names = inputs[:2]
-    ctx.save_for_backward(*inputs[2])
+    ctx.save_for_backward(*inputs[2:])
 
 
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     first_order_only()
-    return None, None, adjoint(*ctx.names, [*ctx.saved_tensors], grads)
+    return None, None, *adjoint(*ctx.names, *ctx.saved_tensors, grad)
 
 
 torch.library.register_autograd(forward, _backward, setup_context=_keep, lib=LIBRARY)
