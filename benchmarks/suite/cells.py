@@ -22,6 +22,7 @@ from .jobs import JOBS
 # for the whole is timed on that part and scaled up, which spares it the cost of a large input.
 PEER_ENTRIES = 1 << 21  # of the spectra, on a CPU
 PEER_FRAMES = 64  # of a loop over frames
+HEAVY = 2e5  # With so many operations, a peer's graph fits in memory only for a second of audio.
 PEER_SECONDS, PEER_MEGABYTES = 5, 6000
 # Between the kernels and the torch form. With 16 sources, rounding alone moves a gradient by 5 %.
 TOLERANCES = {"output": 0.03, "gradient": 0.15}
@@ -178,6 +179,7 @@ class Stand:
         part = self.whole.first(items, samples)
         if cut and self.device.type == "cpu":
             most = int(max(PEER_ENTRIES / self.per_sample, SCORED))
+            most = RATE if self.backward and self.job.operations > HEAVY else most
             part = part.first(max(most // samples, 1), most)
         scale = calls * items * size / part.wave[:, 0].numel()
         trial = Trial(contender, part, self._input(part.wave), self.backward, scale)

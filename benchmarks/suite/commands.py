@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import shutil
 import subprocess
@@ -107,7 +108,8 @@ def processes(home, device):
     }
     for name, line in lines.items():
         start, peak = time.perf_counter(), peak_megabytes(line)
-        yield Process(name, time.perf_counter() - start, peak)
+        taken = time.perf_counter() - start
+        yield Process(name, taken, peak if taken > 0.5 else math.nan)  # or too short to sample
 
 
 def peak_megabytes(command):
