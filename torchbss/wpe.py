@@ -18,9 +18,8 @@ LOADING = {torch.complex64: 1e-6, torch.complex128: 1e-10}  # against rounding
 DOUBT = 5e-4  # the relative error that is put up with
 TRACED_WEIGHTS = 40  # per microphone; more take too long to trace
 FRAMES_PER_WEIGHT = 3  # With fewer, the prediction would take out the speech itself.
-ENTRIES = {
-    "cpu": 1 << 21
-}  # of the stacked frames, for as many items and bins as are done at a time
+# Of the stacked frames, for as many items and bins as are done at a time.
+ENTRIES = {"cpu": 1 << 21}
 ENTRIES_ELSEWHERE = 1 << 27
 BAND = 32  # bins; fewer would leave threads or lanes idle
 
