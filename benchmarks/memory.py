@@ -14,10 +14,9 @@ import torch
 def peak_bytes(function, device):
     """Beyond what was held before it."""
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        function()
-        return torch.cuda.max_memory_allocated(device) - before
+        with Peak(device) as peak:
+            function()
+        return peak.bytes
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         function()
     events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")

@@ -23,6 +23,11 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return call
 
 
+def tracked(*values: object) -> bool:
+    """Whether autograd would record an operation on these values."""
+    return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+
+
 def tracing() -> bool:
     """Whether only plain operations will do: under export, `torch.jit.trace` or `torch.func`."""
     transformed = torch._C._are_functorch_transforms_active

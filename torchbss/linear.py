@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .eager import tracing
+from .eager import tracing, tracked
 
 Map = Callable[[Tensor], Tensor]
 
 
 def linear(forward: Map, adjoint: Map, x: Tensor) -> Tensor:
     """forward(x), with derivatives of any order, for which nothing is kept."""
-    if x.requires_grad and torch.is_grad_enabled() and not tracing():
+    if tracked(x) and not tracing():
         return _Linear.apply(x, forward, adjoint)
     return forward(x)
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..checks import check_choice
-from .frames import Frames, power_law, tracked, valid
+from ..eager import tracked
+from .frames import Frames, power_law, valid
 from .library import Batch
 from .memory import empty
 from .tuned import TunedFrames

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..eager import tracked
 from ..linalg import abs2, fold, precise
 
 
@@ -20,11 +21,6 @@ def power_law(power: Tensor, law: Tensor) -> Tensor:
 def valid(lengths: Tensor, size: int) -> Tensor:
     """A (batch, size) mask that is true before each item's length."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
-
-
-def tracked(*values: object) -> bool:
-    """Whether autograd would record an operation on these values."""
-    return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
 
 
 def _recomputed(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..eager import watched
-from .frames import tracked
+from ..eager import tracked, watched
 from .passes import Passes
 
 # `torch.library.custom_op` would import the compiler, which takes a second.

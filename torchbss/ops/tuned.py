@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ..eager import tracked
 from .derivatives import Chained
-from .frames import Frames, tracked
+from .frames import Frames
 from .library import Batch
 
 

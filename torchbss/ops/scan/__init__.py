@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...eager import tracked
 from .. import backend_for
-from ..frames import tracked
 from . import fused
 from .bins import each_bin
 from .layout import Field

@@ -1,16 +1,15 @@
 """Small-matrix work as one kernel, in place of many torch operations that each do little."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import lru_cache, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ...eager import tracing, watched
+from ...eager import tracing, tracked, watched
 from .. import backend_for
-from ..frames import tracked
 from ..library import LIBRARY, define, first_order_only, kernels_of
 from .graph import Graph
 from .layout import Field, Layout
@@ -96,10 +95,10 @@ def _as_tensor(value: Tensor | float, like: Tensor) -> Tensor:
 
 
 def _fields(tensors: Sequence[Tensor]) -> tuple[Field, ...]:
-    return tuple(Field(tuple(map(int, t.shape[2:])), t.is_complex()) for t in tensors)
+    return tuple(Field.of(tensor, 0) for tensor in tensors)
 
 
-@cache
+@lru_cache(maxsize=256)
 def _prepare(function: Callable, fields: tuple[Field, ...], **keywords: Any) -> Kernel:
     def call(given: Sequence[Any]) -> Sequence[Any]:
         found = function(*given, **keywords)

@@ -27,7 +27,7 @@ class Field(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, bins: int) -> "Field":
-        return cls(tuple(tensor.shape[2:]), tensor.is_complex(), tensor.shape[1] < bins)
+        return cls(tuple(map(int, tensor.shape[2:])), tensor.is_complex(), tensor.shape[1] < bins)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..frames import tracked
+from ...eager import tracked
 
 # (state, frame, *settings) to (state, output). A frame is (batch, freq, channel, 1).
 Step = Callable[..., tuple[Sequence[Tensor], Tensor]]
