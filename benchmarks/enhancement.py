@@ -62,20 +62,22 @@ BASELINES = {
     "Microphone 0": lambda images, rate: images.sum(0)[None],
     "torchiva's FIVE": lambda images, rate: torchiva_chain(images.sum(0)[None]),
     "FrontEnd()": batch(),
+    "FrontEnd(FIVE())": batch(FIVE()),
 }
 VARIANTS = {
-    "No post-filter": batch(postfilter=False),
+    "No post-filter": batch(FIVE(), postfilter=False),
     "Steady background": batch(FIVE(background="steady")),
     "Neither": batch(FIVE(background="steady"), postfilter=False),
     "Smoothed prior": batch(FIVE(prior=priors.Smoothed())),
     "LowRank prior": batch(FIVE(prior=priors.LowRank())),
-    "With WPE": batch(dereverb=WPE()),
+    "With WPE": batch(FIVE(), dereverb=WPE()),
     "OGIVE()": batch(OGIVE()),
 }
 CUED = {
     f"{name}, {kind}": batch(separator, cue)
     for name, separator in (
         ("FrontEnd()", None),
+        ("FrontEnd(FIVE())", FIVE()),
         ("OGIVE()", OGIVE()),
         ("AuxIVA(n_src=2)", AuxIVA(n_src=2)),
     )
@@ -86,6 +88,7 @@ MASKED = {
     **{f"{type(s).__name__}(), mask": batch(s, oracle_mask, n_fft=1024) for s in (MVDR(), GEV())},
     "MVDR(), mask, post-filter": batch(MVDR(), oracle_mask, n_fft=1024, postfilter=True),
     "FrontEnd(), mask": batch(None, oracle_mask, n_fft=1024),
+    "FrontEnd(FIVE()), mask": batch(FIVE(), oracle_mask, n_fft=1024),
 }
 
 
@@ -150,7 +153,7 @@ def main():
         "--cues", action="store_true", help="for a talker in front of the CHiME tablet"
     )
     parser.add_argument("--masks", action="store_true", help="also beamform with oracle masks")
-    parser.add_argument("--checkpoints", nargs="+", help="compare these with FrontEnd() alone")
+    parser.add_argument("--checkpoints", nargs="+", help="compare these with FIVE alone")
     parser.add_argument("--noise", type=float, default=0, help="a gain in dB on all but the target")
     parser.add_argument(
         "--any-reference", action="store_true", help="score against the best microphone"
@@ -163,7 +166,9 @@ def main():
     runs = BASELINES | (VARIANTS if args.variants else {}) | (CUED if args.cues else {})
     runs |= MASKED if args.masks else {}
     if args.checkpoints:
-        runs = {"FrontEnd()": batch()} | {path: trained(path) for path in args.checkpoints}
+        runs = {"FrontEnd(FIVE())": batch(FIVE())} | {
+            path: trained(path) for path in args.checkpoints
+        }
     for name, run in runs.items():
         print(f"| {name} |", " | ".join(score(run, paths, args)), "|", flush=True)
 

@@ -36,6 +36,10 @@ def use_every_pass(mics, bins):
     for basis in (None, matrix(mics)):
         for q in (None, matrix(1).real):
             passes.ogive_steps(matrix(1), q, basis, coeffs, torch.ones(1), Z)
+    for lags in ([1, 2], [*range(1, 1 + 64 // mics)]):
+        ridge = torch.ones(1, bins, len(lags) * mics)
+        W = passes.regress(torch.ones(1, bins, 1, 4), ridge, lags, None, Z)
+        passes.correlate_past(passes.project_past(W, lags, Z), lags, Z)
     for rows in (1, mics):
         W = matrix(rows)
         passes.correlate(passes.project(W, Z), Z)

@@ -1,6 +1,6 @@
 # What every command shares.
 defaults:
-  - separator: five
+  - separator: speech
   # Without a choice in these groups, the separator takes its own default.
   - prior: null
   - preconditioner: null
@@ -14,7 +14,7 @@ checkpoint: null # a trained front end, in the place of those groups
 front_end:
   n_fft: null # by the separator and the sample rate
   hop: null # a quarter of n_fft
-  postfilter: null # true or false; by default on for five
+  postfilter: null # true or false; by default on for speech and five
 
 cue: # whom to put first
   mics: null # positions in metres, [[x, y, z], ...]

@@ -3,6 +3,8 @@ defaults:
   - loss: sdr
   - _self_
   - recogniser: null
+  - recipe: null # speech_mono and then speech train the speech prior
+  - override separator: five
   - override prior: neural
 
 seed: 0

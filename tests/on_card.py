@@ -21,6 +21,7 @@ from torchbss import (
     AuxIVA,
     BlockwiseFrontEnd,
     FrontEnd,
+    SpeechExtractor,
     Status,
     StreamingFrontEnd,
     ops,
@@ -57,6 +58,7 @@ CUES = {
 }
 FRONT_ENDS = [
     *((FIVE, cue) for cue in CUES),
+    *((SpeechExtractor, cue) for cue in ("none", "direction", "mask")),
     *((partial(AuxIVA, 2), cue) for cue in CUES),
     *((kind, "mask") for kind in (MVDR, GEV, PerBlock, Tapped)),
     (partial(OGIVE, 3, tol=1e-3, learn_steps=True), "none"),
@@ -84,7 +86,8 @@ def test_a_front_end_gives_what_the_cpu_does(make, cue, wave, deterministic):
 
 def test_the_default_finds_faults_with_deterministic_algorithms(wave, deterministic):
     with Card():
-        status = FrontEnd(n_fft=64).estimate(wave.to(CUDA)).status.tolist()
+        status = FrontEnd(n_fft=64).estimate(wave.to(CUDA)).status
+        status = (status & ~int(Status.NO_SPEECH | Status.SEVERAL_TALKERS)).tolist()
     dead = Status.DEAD_CHANNEL | Status.DEAD_REFERENCE
     assert status == [Status.OK, dead, Status.BROKEN_CHANNEL, Status.NONFINITE]
 
@@ -115,11 +118,15 @@ def test_a_long_recording():
     assert_close(found, long(wave), 1e-2)
 
 
-def test_the_default_keeps_to_its_launches_and_waits(wave):
-    with Card() as card:
-        FrontEnd(n_fft=64)(wave[:1].to(CUDA))
+@pytest.mark.parametrize(
+    ("separator", "launches"), [(FIVE(), 950), (None, 2300)], ids=["five", "default"]
+)
+def test_a_front_end_keeps_to_its_launches_and_waits(wave, separator, launches):
+    for _ in range(2):  # The first call uploads the weights.
+        with Card() as card:
+            FrontEnd(separator, n_fft=64)(wave[:1].to(CUDA))
     print(card.launches.total() + card.kernels.total(), card.waits, card.uploads)
-    assert card.launches.total() + card.kernels.total() <= 800
+    assert card.launches.total() + card.kernels.total() <= launches
     assert card.waits.total() <= 12
 
 

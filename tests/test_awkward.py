@@ -5,11 +5,16 @@ import torch
 from common import SEPARATORS, Smoothed, assert_close, gradient, mixture
 from torch.nn.functional import pad
 
-from torchbss import STFT, FrontEnd, Status
+from torchbss import STFT, FrontEnd, SpeechExtractor, Status
 from torchbss.data.scenes import demo_scene
-from torchbss.priors import StudentT
+from torchbss.priors import Speech, StudentT
 
-pytestmark = pytest.mark.parametrize("kind", SEPARATORS)
+blind = pytest.mark.parametrize("kind", SEPARATORS)
+
+
+@pytest.fixture(params=[*SEPARATORS, SpeechExtractor])
+def kind(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +105,7 @@ def test_silence(estimate):
     assert not grad.any()
 
 
+@blind
 @pytest.mark.parametrize("signs", [(1,), (1, 1), (1, -1)], ids=str)
 def test_one_signal_comes_back(estimate, images, signs):
     wave = images.sum(0)[:1, :8000]
@@ -127,11 +133,14 @@ def test_gain_only_scales_the_output(estimate, images, gain):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_changes_nothing(estimate, images, dtype):
+def test_autocast_changes_nothing(kind, estimate, images, dtype):
     wave = images.sum(0)[None, :, :16000]
     expected = gradient(lambda wave: estimate(wave).output, wave)
     with torch.autocast("cpu", dtype):
         actual = gradient(lambda wave: estimate(wave).output, wave)
+    if kind is SpeechExtractor:  # A backward pass inside autocast rounds the network's products.
+        assert_close(actual[1], expected[1], 0.1)
+        actual, expected = actual[0], expected[0]
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
@@ -156,6 +165,7 @@ def test_a_padded_item_equals_itself_alone(kind, images, padding):
     assert not grad[..., 15001:].any()
 
 
+@blind
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
 def test_a_users_prior_never_sees_padding(kind, dtype):
     X, module = mixture(3, dtype=dtype), kind(5, prior=Smoothed())
@@ -171,21 +181,26 @@ def test_a_users_prior_never_sees_padding(kind, dtype):
 def test_a_nonfinite_item_is_reported_and_touches_no_other(kind, bad, dtype):
     wave = torch.randn(3, 3, 3000, dtype=dtype)
     wave[1, 2, 700] = bad
-    front = FrontEnd(kind(5, prior=StudentT(torch.nn.Parameter(torch.tensor(9.0)))), n_fft=64)
+    prior = Speech(learn=True) if kind is SpeechExtractor else StudentT(learn=True)
+    front = FrontEnd(kind(2, prior=prior), n_fft=64)
+    if kind is SpeechExtractor:
+        prior.network.facts.bias.data[:] = torch.tensor([1e3, -1e3])  # one talker
     fit = front.estimate(wave, [3000, 2000, 3000])
-    assert fit.status.tolist() == [Status.OK, Status.NONFINITE, Status.OK]
+    status = fit.status & ~int(Status.CLEARER_REFERENCE)  # Each channel is a source of its own.
+    assert status.tolist() == [Status.OK, Status.NONFINITE, Status.OK]
     assert fit.output[1, :, :2000].isnan().all()
-    assert fit.demix[1].isnan().all()
+    assert getattr(fit.demix, "weights", fit.demix)[1].isnan().all()
 
     def healthy(wave, items):
         front.zero_grad()
-        return *gradient(lambda wave: front(wave)[items], wave), front.separator.prior.nu.grad
+        found = gradient(lambda wave: front(wave)[items], wave)
+        return *found, next(prior.parameters()).grad
 
     output, grad, shared = healthy(wave, [0, 2])
     for actual, expected in zip(
         (output, grad[::2], shared), healthy(wave[::2], [0, 1]), strict=True
     ):
-        assert_close(actual, expected, 1e-3)
+        assert_close(actual, expected, 1e-2 if kind is SpeechExtractor else 1e-3)
     assert not grad[1].any()
 
 
@@ -196,6 +211,7 @@ def test_no_noise_at_all(kind, images):
     assert grad.isfinite().all()
 
 
+@blind
 def test_a_prior_without_a_floor_survives_silence_and_a_nonfinite_neighbour(kind):
     class Bare(torch.nn.Module):
         def __init__(self):

@@ -9,7 +9,7 @@ import torch
 from common import assert_close, mixture, talkers
 
 from benchmarks import __main__ as suite
-from benchmarks import enhancement, iterations, online, plain, quality, training
+from benchmarks import enhancement, everyday, iterations, online, plain, quality, training
 from benchmarks.suite import cells, commands, first_call, jobs, tradeoff
 from benchmarks.suite.inputs import Shape
 from torchbss import OGIVE, ops
@@ -77,6 +77,17 @@ def test_enhancement(monkeypatch, capsys, tmp_path):
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[4:]]
     sdr = {name: float(mean) for name, mean, *_ in rows}
     assert sdr["FrontEnd()"] > sdr["torchiva's FIVE"] > sdr["Microphone 0"] + 3
+
+
+def test_everyday(monkeypatch, capsys, tmp_path):
+    images = torch.stack(demo_scene()[:2])[:, :3, :24000].numpy()
+    np.savez(tmp_path / "0_tablet_babble_0.npz", images=images, dry=images[0, :1], rate=16000)
+    for options in ("--methods microphone default", "--speed"):
+        monkeypatch.setattr("sys.argv", ["everyday", str(tmp_path), *options.split()])
+        everyday.main()
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
+    assert float(rows[5][1]) > float(rows[4][1]) + 3
+    assert rows[-1][:2] == ["tablet", "1.5"]
 
 
 def test_training(monkeypatch, capsys):

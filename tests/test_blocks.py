@@ -42,7 +42,7 @@ def test_blocks_join_without_a_seam(images, capsys, monkeypatch):
         FrontEnd, "estimate", lambda f, x, *a: lengths.append(x.shape[2]) or estimate(f, x, *a)
     )
     clean = images[0, :1].expand(3, -1)[:, :-7]
-    assert_close(through(capsys, "enhance", clean)[0], clean[0], 0.01)
+    assert_close(through(capsys, "enhance", clean, "separator=five")[0], clean[0], 0.01)
     assert len(lengths) > 5
     assert max(lengths) <= 11 * RATE
 
@@ -52,7 +52,7 @@ def test_the_extracted_talker_stays_while_another_is_louder(images, capsys, opti
     images[1] *= 0.3
     images[1, :, 28 * RATE : 45 * RATE] *= 8
     images[0, :, 14 * RATE : 28 * RATE] *= not options
-    y = through(capsys, "enhance", noisy(images), *options)
+    y = through(capsys, "enhance", noisy(images), "separator=five", *options)
     kept = images if options or separation(y, images) > 0 else images.flip(0)
     assert (
         min(separation(y, kept, t * RATE, (t + 4) * RATE) for t in (0, 8, 30, 36, 42, 50, 56)) > 3

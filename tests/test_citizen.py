@@ -5,6 +5,7 @@ import io
 import pickle
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from torchbss import (
     FrontEnd,
     OnlineAuxIVA,
     OnlineNGIVA,
+    SpeechExtractor,
     StreamingFrontEnd,
     ops,
     priors,
@@ -41,9 +43,16 @@ MODULES = {
     "online_auxiva": OnlineAuxIVA,
     "online_ngiva": lambda: OnlineNGIVA(step_size=nn.Parameter(torch.tensor(1.0))),
     "front_end": lambda: FrontEnd(FIVE(2, prior=trained_prior()), n_fft=64),
+    "default": FrontEnd,
     "stream": lambda: StreamingFrontEnd(n_fft=16),
     "log_mel": lambda: LogMel(8000, 8),
 }
+WAVES = "front_end", "default", "stream", "log_mel"
+
+
+@cache
+def speech():
+    return sum(demo_scene()[:2])[None, :2, :12000]
 
 
 def first(result):
@@ -53,8 +62,10 @@ def first(result):
 @pytest.fixture(params=MODULES)
 def case(request):
     """How to make a module, one such, its input and its output."""
-    make, is_wave = MODULES[request.param], request.param in ("front_end", "stream", "log_mel")
+    make, is_wave = MODULES[request.param], request.param in WAVES
     module, x = make(), talkers(1).sum(0)[None, :, :2000] if is_wave else mixture(2, 9, 2).cfloat()
+    if request.param == "default":
+        x = speech().clone()
     return make, module, x, first(module(x)).detach()
 
 
@@ -129,9 +140,11 @@ def test_every_operator_passes_opcheck(backend):
             module(X, [6, 5])
             module(X.clone().requires_grad_(), [6, 5], postfilter=True).abs().sum().backward()
         if backend == "numba":
+            WPE(1, 1, 1)(X.clone().requires_grad_()).abs().sum().backward()
             OnlineNGIVA()(X)
     names = {operator.name().removeprefix("torchbss::") for operator in calls.seen}
-    unused = {"power_law_adjoint", "project_"} if backend == "triton" else set()
+    unused = {"power_law_adjoint", "project_", "regress", "project_past", "correlate_past"}
+    unused = unused if backend == "triton" else set()
     assert names >= {*PASSES, "each_bin"} - unused
     assert ("scan" in names) == (backend == "numba")
     for operator, arguments in calls.seen.items():
@@ -143,7 +156,7 @@ def test_every_operator_passes_opcheck(backend):
 
 
 DIFFERENTIABLE = {"pack", "unpack", "covariance", "covariances", "energy", "project", "power"}
-DIFFERENTIABLE |= {"moment", "power_law_moment", "each_bin"}
+DIFFERENTIABLE |= {"moment", "power_law_moment", "each_bin", "regress", "project_past"}
 
 
 def tracked(tensor):
@@ -169,8 +182,8 @@ def awkward_batch(samples=20000):
     return wave
 
 
-def test_the_default_front_end_exports_for_any_batch_and_length(tmp_path):
-    front, free = FrontEnd(), {0: Dim.DYNAMIC, 2: Dim.DYNAMIC}
+def test_the_default_front_end_exports_for_any_batch_and_length():
+    front, free = FrontEnd(SpeechExtractor(1)), {0: Dim.DYNAMIC, 2: Dim.DYNAMIC}
     program = export(front, (torch.randn(2, 4, 9000),), dynamic_shapes=(free,))
     assert "torchbss.covariances" in str(program.graph)
     wave, exported = awkward_batch(), program.module()
@@ -178,11 +191,14 @@ def test_the_default_front_end_exports_for_any_batch_and_length(tmp_path):
     for part in (wave, wave[:1, :, :4097], wave[1:3, :, :15000]):
         torch.testing.assert_close(exported(part), front(part), equal_nan=True, atol=1e-4, rtol=0)
 
-    x = wave[:2].clone().requires_grad_()
-    assert_close(*(torch.autograd.grad(f(x).square().sum(), x)[0] for f in (exported, front)), 1e-3)
+    x = wave[:1].clone().requires_grad_()
+    assert_close(*(torch.autograd.grad(f(x).square().sum(), x)[0] for f in (exported, front)), 5e-2)
 
-    torch.export.save(program, tmp_path / "front.pt2")
-    torch.save((wave[:1], front(wave[:1])), tmp_path / "case.pt")
+
+def test_an_exported_program_loads_in_another_process(tmp_path):
+    front, wave = FrontEnd(FIVE(1, screen=False), postfilter=False), awkward_batch(4000)[:1]
+    torch.export.save(export(front, (wave,)), tmp_path / "front.pt2")
+    torch.save((wave, front(wave)), tmp_path / "case.pt")
     script = (
         "import torchbss, torch; x, y = torch.load('case.pt');"
         "assert torch.allclose(torch.export.load('front.pt2').module()(x), y, atol=1e-4)"

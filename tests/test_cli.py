@@ -8,7 +8,7 @@ import soundfile
 import torch
 from common import assert_close
 
-from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, priors
+from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, SpeechExtractor, priors
 from torchbss.app import config
 from torchbss.app.cli import main
 from torchbss.data.scenes import demo_scene
@@ -49,25 +49,30 @@ def refusal(capsys, *arguments):
 def test_gives_what_the_module_does_through_the_kernels(wave):
     with mock.patch.object(cpu.kernels, "covariances", wraps=cpu.kernels.covariances) as steps:
         output = enhance("in.wav", "out.wav", "device=cpu")
-    assert steps.call_count == FIVE().n_iter
+    assert steps.call_count == SpeechExtractor().n_iter
     assert_close(output, FrontEnd()(wave[None])[0, 0], 1e-3)
 
 
 @pytest.mark.parametrize(
     ("overrides", "separator"),
     [
-        ("", FIVE()),
+        ("", SpeechExtractor()),
+        ("separator=five", FIVE()),
+        ("separator=five prior=speech", FIVE(prior=priors.Speech())),
         ("separator=ogive", OGIVE()),
         ("separator=ogive separator.step_size=0.1", OGIVE(step_size=0.1)),
         ("separator=auxiva", AuxIVA()),
-        ("prior=smoothed", FIVE(prior=priors.Smoothed())),
-        ("prior=low_rank", FIVE(prior=priors.LowRank())),
+        ("separator=five prior=smoothed", FIVE(prior=priors.Smoothed())),
+        ("separator=five prior=low_rank", FIVE(prior=priors.LowRank())),
         ("separator=ngiva", NGIVA()),
         (
-            "prior=student_t prior.nu=4 separator.tol=1e-2",
+            "separator=five prior=student_t prior.nu=4 separator.tol=1e-2",
             FIVE(tol=0.01, prior=priors.StudentT(4)),
         ),
-        ("prior=laplace separator.reference=3", FIVE(prior=priors.Laplace(), reference=3)),
+        (
+            "separator=five prior=laplace separator.reference=3",
+            FIVE(prior=priors.Laplace(), reference=3),
+        ),
         ("prior=gauss separator=ngiva", NGIVA(prior=priors.Gauss())),
         *[
             (f"separator=ogive preconditioner={p}", OGIVE(preconditioner=p))
@@ -209,7 +214,10 @@ def test_a_failed_write_keeps_the_old_output(wave, capsys):
         ("in.wav out.wav separator.n_iter=many", "n_iter must be a whole number"),
         ("in.wav out.wav separator.reference=6", "mics are 0 to 5"),
         ("in.wav out.wav separator=ogive rule=scaled", "one of gradient, adagrad"),
-        ("in.wav out.wav preconditioner=band", "does not apply to FIVE; try separator=ogive"),
+        (
+            "in.wav out.wav preconditioner=band",
+            "does not apply to SpeechExtractor; try separator=ogive",
+        ),
         ("in.wav out.wav separator.step_size=0.1", "no setting 'separator.step_size'"),
         ("in.wav out.wav separator=none prior=gauss", "does not apply to Passthrough"),
         ("in.wav out.wav separator=mvdr", "--mask"),

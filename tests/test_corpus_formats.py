@@ -31,7 +31,8 @@ def save(name, wave=WAVE, rate=RATE, subtype=None, **options):
 
 
 def enhance(capsys, source, *arguments, status=0, verb="enhance"):
-    found, printed = run(capsys, verb, source, "out", "corpus.workers=1", *arguments)
+    blind = ["separator=five"] * (verb == "enhance")  # These sounds are not speech.
+    found, printed = run(capsys, verb, source, "out", *blind, "corpus.workers=1", *arguments)
     assert found == status, printed
     lines = map(json.loads, Path("out/report.jsonl").read_text("utf-8").splitlines())
     return {line["id"]: line for line in lines}
@@ -40,9 +41,7 @@ def enhance(capsys, source, *arguments, status=0, verb="enhance"):
 def check(name, wave, front=None, rate=RATE, kept=slice(None), cue=None):
     found, found_rate = soundfile.read(os.fsencode(name))
     assert found_rate == rate
-    assert_close(
-        found, (front or FrontEnd(sample_rate=rate))(wave[None], cue=cue)[0, 0, kept], 5e-3
-    )
+    assert_close(found, (front or FrontEnd(FIVE(), rate))(wave[None], cue=cue)[0, 0, kept], 5e-3)
 
 
 def table(name):

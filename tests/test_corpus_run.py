@@ -77,7 +77,7 @@ def test_bad_files_are_reported_and_the_rest_are_done(here, capsys, options):
     assert "too large" in errors["huge"]
     assert [*contents("out")] == ["000.wav", "001.wav", "002.wav"]
     assert "3 utterances written, 0 kept from before, 9 failed" in printed
-    assert yaml.safe_load(Path("out/config.yaml").read_text())["separator"]["n_iter"] == 4
+    assert yaml.safe_load(Path("out/config.yaml").read_text())["separator"]["n_iter"] == 2
 
 
 def test_batches_threads_and_a_small_gpu_change_nothing(here, capsys, monkeypatch):
@@ -157,7 +157,7 @@ def test_what_has_changed_is_never_mixed_with_old_results(here, capsys):
     }
 
     os.remove("in/002.wav")
-    assert "separator.n_iter was 4" in enhance(capsys, "separator.n_iter=1", status=1)
+    assert "separator.n_iter was 2" in enhance(capsys, "separator.n_iter=1", status=1)
     os.remove("in/004.wav")
     assert "not of this corpus, such as 004.wav" in enhance(capsys, status=1)
     enhance(capsys, "separator.n_iter=1", "corpus.format=flac", "corpus.overwrite=true")

@@ -1,4 +1,4 @@
-"""`FrontEnd()` on recordings with faults, a second talker, little noise, and other sizes."""
+"""The blind front end on recordings with faults, a second talker, little noise, and other sizes."""
 
 from functools import cache
 
@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from common import SEPARATORS, assert_close, gradient, mixture, separation
+from common import SEPARATORS, STEPPING, assert_close, gradient, mixture, separation
 from torch.autograd import gradcheck
 from torch.nn.functional import interpolate
 
-from torchbss import FIVE, STFT, WPE, AuxIVA, FrontEnd, Status
+from torchbss import FIVE, STFT, WPE, AuxIVA, FrontEnd, SpeechExtractor, Status
 from torchbss.app.cli import main
 from torchbss.cues import Activity, Direction, Mask
 from torchbss.data import audio
@@ -61,20 +61,20 @@ def broken(fault, mic, wave):
 @pytest.mark.parametrize("fault", ["crackle", "clicks", "dropouts"])
 def test_a_broken_channel_is_named_and_left_out(fault, mic):
     wave = torch.stack([scene().sum(0), broken(fault, mic, scene().sum(0))])
-    fit, reference = FrontEnd().estimate(wave.requires_grad_()), int(mic == 0)
+    fit, reference = FrontEnd(FIVE()).estimate(wave.requires_grad_()), int(mic == 0)
     assert fit.dropped.nonzero().tolist() == [[1, mic]]
     assert fit.status.tolist() == [
         Status.OK,
         Status.BROKEN_CHANNEL | Status.DEAD_REFERENCE * reference,
     ]
     assert fit.reference.tolist() == [0, reference]
-    assert_close(fit.output[:1], FrontEnd()(wave[:1]), 1e-4)
-    assert_close(fit.output[1], FrontEnd()(wave[1:, torch.arange(6) != mic])[0], 1e-2)
+    assert_close(fit.output[:1], FrontEnd(FIVE())(wave[:1]), 1e-4)
+    assert_close(fit.output[1], FrontEnd(FIVE())(wave[1:, torch.arange(6) != mic])[0], 1e-2)
     fit.output.square().sum().backward()
     assert wave.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("kind", SEPARATORS)
+@pytest.mark.parametrize("kind", [*SEPARATORS, SpeechExtractor])
 def test_every_separator_screens_unless_told_not_to(kind):
     wave = broken("crackle", 2, scene().sum(0))[None]
     assert FrontEnd(kind(1)).estimate(wave).dropped.nonzero().tolist() == [[0, 2]]
@@ -83,7 +83,7 @@ def test_every_separator_screens_unless_told_not_to(kind):
 
 def test_two_broken_channels_of_four():
     wave = broken("crackle", 2, broken("crackle", 3, scene().sum(0)[:4]))
-    assert FrontEnd().estimate(wave[None]).dropped.tolist() == [[False, False, True, True]]
+    assert FrontEnd(FIVE()).estimate(wave[None]).dropped.tolist() == [[False, False, True, True]]
 
 
 def test_a_fixed_reference_stays():
@@ -95,7 +95,7 @@ def test_a_fixed_reference_stays():
 @pytest.mark.parametrize("fault", ["crackle", "dropouts"])
 def test_with_one_good_microphone_that_comes_back(fault):
     wave = broken(fault, 0, scene().sum(0)[:2])[None]
-    fit = FrontEnd().estimate(wave)
+    fit = FrontEnd(FIVE()).estimate(wave)
     assert fit.status == Status.BROKEN_CHANNEL | Status.DEAD_REFERENCE | Status.ONE_CHANNEL
     assert_close(fit.output[0, 0], wave[0, 1] - wave[0, 1].mean(), 1e-3)
 
@@ -107,8 +107,11 @@ def test_healthy_microphones_are_kept():
     backward[0, 1] = 0.1 * convolve(backward[0, 1], 0.7 ** torch.arange(20))
     phone = scene()[1, :2] + scene()[0, :2] * torch.tensor([[2], [0.1]])
     for wave in (far, ears.sum(0), backward.sum(0), scene()[0], phone):
-        assert FrontEnd().estimate(wave[None] + 1e-5 * torch.randn(wave.shape)).status == Status.OK
-    assert FrontEnd(AuxIVA(1)).estimate(rivals()[None, :, 0]).status == Status.OK  # a phone call
+        assert (
+            FrontEnd(FIVE()).estimate(wave[None] + 1e-5 * torch.randn(wave.shape)).status
+            == Status.OK
+        )
+    assert not FrontEnd(AuxIVA(1)).estimate(rivals()[None, :, 0]).dropped.any()  # a phone call
 
 
 def test_dry_mixtures_of_abrupt_noises_seldom_look_broken():
@@ -131,17 +134,17 @@ def cue_for(kind, talker, stft):
 
 
 @pytest.mark.parametrize("cue", ["direction", "steering", "activity", "mask"])
-@pytest.mark.parametrize("kind", SEPARATORS)
+@pytest.mark.parametrize("kind", [*SEPARATORS, SpeechExtractor])
 def test_a_cue_puts_either_talker_first(kind, cue):
     front = FrontEnd(AuxIVA(10, n_src=2) if kind is AuxIVA else kind())
     wave = rivals().sum(0) + 1e-3 * torch.randn(6, SAMPLES)
     for talker in range(2):
         y = front(wave[None], cue=cue_for(cue, talker, front.stft))[0, :1]
-        assert separation(y, rivals()[talker:]) > (5 if kind in (FIVE, AuxIVA) else 2.5)
+        assert separation(y, rivals()[talker:]) > (2.5 if kind in STEPPING else 5)
 
 
 def test_the_ways_to_give_activity_agree():
-    front, wave = FrontEnd(), rivals().sum(0)[None]
+    front, wave = FrontEnd(FIVE()), rivals().sum(0)[None]
     per_sample = (torch.arange(SAMPLES) // 8000 % 3 == 1).float()
     expected = front(wave, cue=Activity(per_sample))
     per_frame = on_frames(
@@ -179,10 +182,10 @@ def test_mistakes_in_cues():
         ("between 0 and 1", lambda: Mask(torch.full((5, 5), torch.nan))),
         ("must be real", lambda: Mask(torch.ones(5))),
         ("start < end", lambda: Activity.of_segments([(2, 1)])),
-        ("in seconds", lambda: FrontEnd()(wave, cue=Activity.of_segments([(100, 200)]))),
+        ("in seconds", lambda: FrontEnd(FIVE())(wave, cue=Activity.of_segments([(100, 200)]))),
         ("pairs", lambda: Activity.of_segments([1, 2])),
-        ("4000 samples or 17 frames", lambda: FrontEnd()(wave, cue=Activity([0, 1]))),
-        (r"\(1, 513, 17\)", lambda: FrontEnd()(wave, cue=Mask(torch.ones(257, 17)))),
+        ("4000 samples or 17 frames", lambda: FrontEnd(FIVE())(wave, cue=Activity([0, 1]))),
+        (r"\(1, 513, 17\)", lambda: FrontEnd(FIVE())(wave, cue=Mask(torch.ones(257, 17)))),
         ("no clock", lambda: FIVE()(STFT()(wave), cue=Activity([1], rate=10))),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -191,7 +194,7 @@ def test_mistakes_in_cues():
 
 def test_the_post_filter_gains_and_can_be_switched_off():
     wave = scene().sum(0)[None]
-    linear, front = FrontEnd(postfilter=False).estimate(wave), FrontEnd()
+    linear, front = FrontEnd(FIVE(), postfilter=False).estimate(wave), FrontEnd(FIVE())
     filtered = front.stft.inverse(
         linear.demix @ front.stft(wave - wave.mean(2, keepdim=True)), SAMPLES
     )
@@ -201,11 +204,13 @@ def test_the_post_filter_gains_and_can_be_switched_off():
 
 def test_a_clean_recording_passes_but_one_that_starts_quietly_does_not():
     target, noise = scene()
-    assert_close(FrontEnd()(target[None])[0, 0], target[0], 1e-2)
-    assert_close(FrontEnd()(target[None], cue=Direction(TABLET, [0, 1, 0]))[0, 0], target[0], 0.1)
-    assert_close(FrontEnd()(target[None, :, 16000:32000])[0, 0], target[0, 16000:32000], 0.1)
+    assert_close(FrontEnd(FIVE())(target[None])[0, 0], target[0], 1e-2)
+    assert_close(
+        FrontEnd(FIVE())(target[None], cue=Direction(TABLET, [0, 1, 0]))[0, 0], target[0], 0.1
+    )
+    assert_close(FrontEnd(FIVE())(target[None, :, 16000:32000])[0, 0], target[0, 16000:32000], 0.1)
     wave = target + noise * (torch.arange(SAMPLES) > 16000)
-    assert separation(FrontEnd()(wave[None])[0], scene()) > separation(wave[:1], scene()) + 5
+    assert separation(FrontEnd(FIVE())(wave[None])[0], scene()) > separation(wave[:1], scene()) + 5
 
 
 @pytest.mark.parametrize(
@@ -220,7 +225,7 @@ def test_a_clean_recording_passes_but_one_that_starts_quietly_does_not():
 def test_other_sizes(mics, rate, seconds, gain):
     images = interpolate(scene()[:, list(mics)], scale_factor=rate / 16000, mode="linear")
     images = images[..., -seconds * rate :]
-    y = FrontEnd(sample_rate=rate)(images.sum(0)[None])[0]
+    y = FrontEnd(FIVE(), rate)(images.sum(0)[None])[0]
     assert separation(y, images) > separation(images.sum(0)[:1], images) + gain
 
 
@@ -228,7 +233,7 @@ def test_other_sizes(mics, rate, seconds, gain):
 def test_cues_on_the_command_line(cue, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     soundfile.write("in.wav", (rivals().sum(0) + 1e-3 * torch.randn(6, SAMPLES)).T, 16000, "FLOAT")
-    given = cue_for(cue, 1, FrontEnd().stft)
+    given = cue_for(cue, 1, FrontEnd(FIVE()).stft)
     if cue == "direction":
         arguments = ["array=chime_tablet", "cue.towards=[0.87,0.5,0]"]
     elif cue == "activity":

@@ -22,7 +22,7 @@ TINY = ["recogniser=custom", "recogniser.model._target_=common.TinyRecogniser"]
 @pytest.fixture
 def scenes(here):
     target, noise = (image[:, 4000:36000] for image in demo_scene()[:2])
-    found = {"0_loud": torch.stack([target, 2 * noise]), "1_mild": torch.stack([target, noise / 2])}
+    found = {"0_loud": torch.stack([target, noise]), "1_mild": torch.stack([target, noise / 2])}
     for folder in ("mix", "talker", "scenes"):
         Path(folder).mkdir()
     for key, images in found.items():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from common import assert_close
 
-from torchbss import NGIVA, OGIVE, STFT, FrontEnd
+from torchbss import FIVE, NGIVA, OGIVE, STFT, FrontEnd
 from torchbss.cues import SPEED_OF_SOUND, Activity, Direction
 from torchbss.data.rooms import convolve, impulse_response
 from torchbss.data.scenes import TABLET, demo_scene
@@ -149,7 +149,7 @@ def test_groups_of_a_ragged_batch_give_what_each_item_gives_alone(seed, monkeypa
         sum(demo_scene()[:2])[:3, :8000].repeat(6, 1, 1),
         torch.randint(2000, 8001, (6,)),
     )
-    lengths[seed], front = 0, FrontEnd(n_fft=128)
+    lengths[seed], front = 0, FrontEnd(FIVE(), n_fft=128) if seed % 2 else FrontEnd()
     cue = Activity(torch.rand(1, 8000)) if seed % 2 else None
     y = front(wave, lengths, cue)
     for item, length in zip(y, lengths.tolist(), strict=True):

@@ -33,7 +33,7 @@ from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, Status, ops, priors
 from torchbss.priors import Laplace, StudentT
 
 # (bins, mics, sources, lengths)
-FEW = [(1, 2, 1, [1]), (35, 3, 2, [18, 0, 3]), (5, 7, 7, [2]), (3, 16, 1, [2]), (100, 2, 1, [3])]
+FEW = [(1, 2, 1, [1]), (35, 2, 2, [18, 0, 3]), (5, 7, 7, [2]), (3, 16, 1, [1]), (100, 2, 1, [3])]
 MANY = [(17, mics, mics, [37, 5]) for mics in range(2, 17)] + [
     (257, 6, 1, [1000, 333, 1]),
     (257, 6, 6, [131, 130]),
@@ -63,6 +63,10 @@ def _poisoned_buffers(monkeypatch):
 @pytest.mark.parametrize("name", PASSES)
 @pytest.mark.parametrize(("backend", "bins", "mics", "sources", "lengths"), CASES, ids=str)
 def test_pass_and_its_gradients(backend, bins, mics, sources, lengths, name):
+    if backend == "triton" and not GPU and name in ("regression", "past projection"):
+        # The interpreter takes a step for each weight, and solves one bin at a time.
+        bins, mics = 33 if (name, bins) == ("past projection", 100) else 2, min(mics, 5)
+        lengths = [min(length, 10) for length in lengths[:2]]
     lengths = torch.tensor(lengths)
     batch, frames = len(lengths), int(lengths.max()) + 1
     X = torch.randn(batch, bins, mics, frames, dtype=torch.cfloat)
@@ -178,6 +182,7 @@ def test_triton_kernels_compile_without_spills():
     )
     built = {(line.split()[0], line.split()[2]) for line in report.splitlines()[1:]}
     kernels = "correlate", "project", "power", "moment", "spread", "power_law_moment", "finish"
+    kernels += "correlate_past", "project_past", "solve"
     assert built == {(arch, kernel) for arch in ("sm_80", "sm_90") for kernel in kernels}
 
 

@@ -90,7 +90,7 @@ def test_a_second_run_with_other_settings_is_refused(here, capsys, monkeypatch):
     monkeypatch.setattr(Journal, "add", interrupted)
     assert corpus(capsys)[0] == 0
     assert (second[0][0], "is writing to" in second[0][1]) == (1, True)
-    assert "n_iter: 4" in Path("out/config.yaml").read_text()
+    assert "n_iter: 2" in Path("out/config.yaml").read_text()
 
 
 def test_a_link_to_another_disk(here, capsys, monkeypatch):
@@ -122,8 +122,10 @@ def test_a_run_that_format_1_left_half_done(here, capsys, monkeypatch):
     places = {"wav.scp": "in", "config.yaml": "out", "journal-0.jsonl": "out/.torchbss"}
     for name, folder in places.items():
         shutil.copy(HALF_DONE / name, folder)
-    assert "n_iter was 2" in corpus(capsys, "enhance", "corpus.allow_pipes=true")[1]
-    status, printed = corpus(capsys, "enhance", "corpus.allow_pipes=true", "separator.n_iter=2")
+    assert "was torchbss.FIVE" in corpus(capsys, "enhance", "corpus.allow_pipes=true")[1]
+    settings = "enhance", "corpus.allow_pipes=true", "separator=five"
+    assert "n_iter was 2" in corpus(capsys, *settings)[1]
+    status, printed = corpus(capsys, *settings, "separator.n_iter=2")
     assert (status, "1 utterances written, 2 kept" in printed) == (0, True), printed
     assert {key: Path(f"out/audio/{key}.wav").read_bytes() for key in done} == done
     assert len(Path("out/wav.scp").read_text().splitlines()) == 3

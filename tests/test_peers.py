@@ -119,5 +119,7 @@ def test_wpe_takes_an_echo_out_before_the_separator():
     wave = torch.cat([dry + 0.7 * dry.roll(lag, 2) for lag in (256, 320)], 1) + 1e-3 * torch.randn(
         2, 32000
     )
-    plain, cleaned = (FrontEnd(n_fft=128, dereverb=stage)(wave) for stage in (None, WPE(8, 4)))
+    plain, cleaned = (
+        FrontEnd(FIVE(), n_fft=128, dereverb=stage)(wave) for stage in (None, WPE(8, 4))
+    )
     assert (cleaned - dry).norm() < 0.5 * (plain - dry).norm()

@@ -73,7 +73,7 @@ def oracle(*images, n_fft=1024):
 
 
 def test_the_stages_by_hand_are_the_front_end(scene):
-    wave, front = sum(scene) + 0.1, FrontEnd(dereverb=WPE())
+    wave, front = sum(scene) + 0.1, FrontEnd(FIVE(), dereverb=WPE())
     X = WPE()(front.stft(stages.RemoveOffset()(wave)))
     made = stages.Mixture.of(X, screen=stages.FaultDetector())
     W = stages.ProjectionBack()(FIVE().filters(made), made)
@@ -94,7 +94,7 @@ def test_the_fault_detector_alone_and_another_in_its_place(scene):
 
     fit = FIVE(screen=Dropping()).estimate(X.repeat(2, 1, 1, 1))
     assert fit.dropped.tolist() == [[True, False, True, False], [False] * 4]
-    assert fit.reference.tolist() == [1, 0]
+    assert fit.reference.tolist() == [1, 2]  # The second has extracted the crackle.
     assert_close(fit.output[:1], FIVE(screen=False)(X[:, :, 1::2]), 1e-3)
 
 
@@ -102,7 +102,7 @@ def test_the_fault_detector_alone_and_another_in_its_place(scene):
 def test_the_identity_in_a_stages_place_drops_it(name, scene):
     wave, lengths = sum(scene).repeat(2, 1, 1) + 0.01, [31000, 20000]
     kept, dropped, replaced = (
-        FrontEnd(**{name: stage})(wave, lengths)
+        FrontEnd(FIVE(), **{name: stage})(wave, lengths)
         for stage in (WPE() if name == "dereverb" else True, False, nn.Identity())
     )
     assert torch.equal(replaced, dropped)
@@ -366,7 +366,9 @@ def test_a_stage_keeps_its_own_defaults_however_it_is_wrapped(wrap):
 
 def test_a_compiled_separator_keeps_its_stages():
     wave = _short_scene()
-    assert torch.equal(FrontEnd(torch.compile(FIVE(), backend="eager"))(wave), FrontEnd()(wave))
+    assert torch.equal(
+        FrontEnd(torch.compile(FIVE(), backend="eager"))(wave), FrontEnd(FIVE())(wave)
+    )
 
 
 def test_nothing_at_all_gives_the_microphone_itself():

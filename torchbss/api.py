@@ -18,6 +18,7 @@ from .separators import (
     OnlineState,
     Passthrough,
     Separator,
+    SpeechExtractor,
     Status,
 )
 from .stages.dereverb import WPE
@@ -43,6 +44,7 @@ __all__ = [
     "OnlineState",
     "Passthrough",
     "Separator",
+    "SpeechExtractor",
     "Status",
     "StreamState",
     "StreamingFrontEnd",

@@ -15,7 +15,7 @@ from . import priors, rules, stages
 from ._util.learned import Learned
 from .data.files import replacing
 from .pipeline.frontend import FrontEnd
-from .separators import FIVE, GEV, MVDR, NGIVA, OGIVE, AuxIVA, Passthrough
+from .separators import FIVE, GEV, MVDR, NGIVA, OGIVE, AuxIVA, Passthrough, SpeechExtractor
 
 FORMAT = 1
 KEY = "torchbss"  # Other entries of a file, such as Lightning's, are left alone.
@@ -25,6 +25,7 @@ KINDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         *(FrontEnd, FIVE, OGIVE, NGIVA, AuxIVA, MVDR, GEV, Passthrough, Learned),
+        *(SpeechExtractor, priors.Speech, stages.SpeechPostFilter),
         *(stages.WPE, stages.FaultDetector, stages.ProjectionBack),
         *(stages.RemoveOffset, stages.WienerPostFilter),
         *(priors.Gauss, priors.Laplace, priors.StudentT),

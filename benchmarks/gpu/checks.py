@@ -42,6 +42,10 @@ PASSES = {
     "energy": lambda frames, W, g, c: frames.energy(),
     "power-law moment": lambda frames, W, g, c: frames.power_law_moment(W, c),
     "fixed power-law moment": lambda frames, W, g, c: frames.power_law_moment(W, c.detach()),
+    "past projection": lambda frames, W, g, c: frames.project_past(
+        torch.cat([W, W.flip(3), 2 * W], 3), [0, 1, 6]
+    ).spectra(),
+    "regression": lambda frames, W, g, c: frames.regress(g[:, :, :1], 1 + c[0], [1, 3])[0],
 }
 
 
@@ -67,6 +71,7 @@ def _live(stream, wave, _):
 # microphones, so that the timings find them compiled. The others take three, and compile quickly.
 MODULES = {
     "FrontEnd": lambda setup: FrontEnd(n_fft=setup.stft.n_fft),
+    "FrontEnd FIVE": lambda setup: FrontEnd(FIVE(), n_fft=setup.stft.n_fft),
     "AuxIVA": lambda _: AuxIVA(2),
     "OnlineAuxIVA": lambda _: _stream(OnlineAuxIVA()),
     "OnlineNGIVA": lambda _: _stream(OnlineNGIVA()),

@@ -30,11 +30,13 @@ LOOPED_FRAMES = 32  # A plain loop over frames is timed on so many, and scaled u
 
 
 def _contenders(name, setup, X):
-    """Ours and plain torch's, with the same number of iterations."""
+    """Ours and plain torch's, with as many iterations. The default meets WPE and FIVE."""
     n_fft, mask = setup.stft.n_fft, mask_of(X)
     waves = partial(plain.between_transforms, n_fft=n_fft)
+    five = partial(plain.five, n_iter=4)
     return {
-        "FrontEnd": lambda: (FrontEnd(n_fft=n_fft), waves(partial(plain.five, n_iter=4))),
+        "FrontEnd": lambda: (FrontEnd(n_fft=n_fft), waves(lambda X: five(plain.wpe(X)))),
+        "FrontEnd FIVE": lambda: (FrontEnd(FIVE(), n_fft=n_fft), waves(five)),
         "FIVE": lambda: (FIVE(5), partial(plain.five, n_iter=5)),
         "OGIVE": lambda: (OGIVE(50), partial(plain.ogive, n_iter=50)),
         "AuxIVA": lambda: (AuxIVA(20), partial(plain.auxiva, n_iter=20)),
@@ -47,7 +49,7 @@ def _contenders(name, setup, X):
     }[name]()
 
 
-BATCH = "FrontEnd", "FIVE", "OGIVE", "AuxIVA", "NGIVA", "MVDR", "WPE"
+BATCH = "FrontEnd", "FrontEnd FIVE", "FIVE", "OGIVE", "AuxIVA", "NGIVA", "MVDR", "WPE"
 ONLINE = "StreamingFrontEnd", "OnlineAuxIVA", "OnlineNGIVA"
 
 

@@ -71,7 +71,8 @@ def corpus(home, shape, device, rounds):
     def command():
         shutil.rmtree(ours, ignore_errors=True)
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            assert cli.main(["enhance", str(home / "in"), str(ours), f"device={device}"]) == 0
+            settings = "separator=five", f"device={device}"
+            assert cli.main(["enhance", str(home / "in"), str(ours), *settings]) == 0
 
     def script():
         for path in sorted((home / "in").iterdir()):
@@ -95,7 +96,8 @@ def processes(home, device):
             file.write((minute + 3e-4 * torch.randn_like(minute)).T)
 
     def run(verb, source, out):
-        return [*COMMAND, verb, home / source, home / out, f"device={device}"]
+        blind = ["separator=five"] * (verb == "enhance")
+        return [*COMMAND, verb, home / source, home / out, f"device={device}", *blind]
 
     lines = {
         "python -c 'import torch'": [sys.executable, "-c", "import torch"],

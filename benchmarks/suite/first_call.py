@@ -8,7 +8,8 @@ import tempfile
 from typing import NamedTuple
 
 CALLS = {
-    "FrontEnd": "FrontEnd()",
+    "FrontEnd": "FrontEnd(FIVE())",
+    "SpeechExtractor": "FrontEnd()",
     "OGIVE": "FrontEnd(OGIVE())",
     "NGIVA": "FrontEnd(NGIVA())",
     "AuxIVA": "FrontEnd(AuxIVA())",

@@ -116,7 +116,8 @@ def online(shape, kind, n_iter=None):
 
 
 def front_end(shape, n_iter=None):
-    separator = None if n_iter is None else torchbss.FIVE(n_iter)
+    """The blind one. `benchmarks.everyday` times the default."""
+    separator = torchbss.FIVE() if n_iter is None else torchbss.FIVE(n_iter)
     module = torchbss.FrontEnd(separator, RATE, n_fft=shape.n_fft)
     chain = partial(peers.torchiva_chain, n_fft=shape.n_fft, n_iter=n_iter or 5)
     job = five(shape, module.separator.n_iter)

@@ -1,6 +1,7 @@
 """What differs between running the code and tracing it for `torch.compile` or `torch.export`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -21,6 +22,12 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         return function(*args, **kwargs)
 
     return call
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager:
+    kind = like.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
 def tracked(*values: object) -> bool:

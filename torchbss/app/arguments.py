@@ -7,10 +7,12 @@ from typing import NoReturn
 
 MODEL = """\
 overrides:
-  separator=       batch: five (default of enhance), auxiva (default of separate), ogive, ngiva
+  separator=       speech (default of enhance)
+                   blind: five, auxiva (default of separate), ogive, ngiva
                    by --mask: mvdr, gev; to dereverberate only: none
                    online: online_auxiva (default in a pipe), online_ngiva, online_ngiva_paper
-  prior=           gauss, student_t, laplace, smoothed, low_rank, neural (which needs training)
+  prior=           for the blind ones: gauss, student_t, laplace, smoothed, low_rank, speech,
+                   neural (which needs training)
   dereverb=        wpe
   preconditioner=  for ogive: whiten (default), none, band, oracle, natural
   rule=            for ogive: adagrad (default), gradient
@@ -32,6 +34,8 @@ SCORING = """\
 TRAINING = """\
   what to learn    prior=neural (default), or prior=student_t prior.learn=true
                    separator.learn_steps=true, for ogive and ngiva
+                   separator=speech prior=speech prior.learn=true, to tune the shipped weights
+  recipe=          speech_mono, then speech: how those weights were trained
   loss=            sdr (default), ctc; or both, with loss.ctc=1 recogniser=wav2vec2
   the run          seed=1 optimizer.lr=1e-3 data.batch_size=8 data.workers=4 trainer.max_epochs=20
                    trainer.devices=4 trainer.num_nodes=2

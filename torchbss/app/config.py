@@ -23,7 +23,8 @@ from .. import checkpoints
 from .._util.checks import check_count
 from ..cues import Cue
 from ..pipeline import FrontEnd, StreamingFrontEnd
-from ..separators import OnlineSeparator, Separator
+from ..priors import Speech
+from ..separators import OnlineSeparator, Separator, SpeechExtractor
 from . import cues
 
 # Inside the package once installed, beside it in a checkout.
@@ -35,7 +36,7 @@ MODEL = re.compile(r"[+~]*(separator|prior|preconditioner|rule|dereverb|front_en
 CHANGE = re.compile(r"\+*(?:separator|front_end)\.((?!prior=|rule=|dereverb=|separator=)\w+=.*)")
 SIMPLE = re.compile(r"\w+(\.\w+)+=|(separator|prior|checkpoint|device)=")  # adds and removes no key
 MOST_OVERLAP = 32
-GROUPS = {"prior", "dereverb", "recogniser"}  # absent unless chosen
+GROUPS = {"prior", "dereverb", "recogniser", "recipe"}  # absent unless chosen
 OPEN = {"separator", "optimizer", "logger", "trainer"}  # Their classes check these keys.
 
 
@@ -74,6 +75,8 @@ def load(
     overrides = [override for override in overrides if override not in changes]
     if "loss=ctc" in overrides:
         overrides = ["recogniser=wav2vec2", *overrides]
+    if any(override.startswith("recipe=") for override in overrides):
+        overrides = ["separator=speech", "prior=speech", *overrides]
     with explained(), initialize_config_dir(str(CONF), version_base="1.3"):
         config = _plain(compose(name, overrides))
         if not all(map(SIMPLE.match, overrides)):
@@ -143,6 +146,9 @@ def _check_groups(config: dict[str, Any]) -> None:
     }.items():
         if group in chosen and group not in signature(kind).parameters:
             raise ValueError(f"{group}= does not apply to {kind.__name__}; try separator={hint}")
+    prior = get_class(config["prior"]["_target_"]) if "prior" in config else Speech
+    if kind is SpeechExtractor and not issubclass(prior, Speech):
+        raise ValueError("separator=speech takes only prior=speech; try separator=five")
 
 
 def _check_keys(config: Any, known: dict[str, Any], prefix: str = "") -> None:

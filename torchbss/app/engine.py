@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy, deepcopy
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from ..metrics import input_sir
 from ..ops import backend_for
 from ..pipeline import BlockwiseFrontEnd, FrontEnd, StreamingFrontEnd
 from ..pipeline.blocks import block_length
-from ..separators import Fit, OnlineSeparator, Status
+from ..separators import Filters, Fit, OnlineSeparator, Status
 from .config import Settings
 from .memory import as_memory_error
 from .uneven import LEAD, continued
@@ -165,6 +166,8 @@ class Engine:
                 target = target[None].to(device)
                 keywords["sir"] = input_sir(front.stft(target), front.stft(batch - target))
             fit = front.estimate(batch, lengths, cue, **keywords)
+            if isinstance(fit.demix, Filters):
+                fit = fit._replace(demix=replace(fit.demix, weights=fit.demix.weights.cpu()))
             return Fit._make(part.cpu() if isinstance(part, Tensor) else part for part in fit)
 
     @property

@@ -12,7 +12,12 @@ NOTES = {
     Status.DEAD_CHANNEL: "a dead channel was left out{dropped}",
     Status.BROKEN_CHANNEL: "a channel that crackles, clicks or drops out was left out{dropped}",
     Status.DEAD_REFERENCE: "the reference is unusable, so channel {reference} took its place",
-    Status.ONE_CHANNEL: "only one channel is usable, so channel {reference} was copied",
+    Status.ONE_CHANNEL: "only channel {reference} is usable, so there was no spatial filter",
+    Status.CLEARER_REFERENCE: "another channel hears a talker far better, and is their reference",
+    Status.PROCESSED_CHANNEL: "a channel that is a processed mix of others was left out{dropped}",
+    Status.NO_SPEECH: "no speech was heard, so channel {reference} was copied",
+    Status.SEVERAL_TALKERS: "several talk at once, and the loudest was kept; give a cue to choose, "
+    "or use `torchbss separate`",
     Status.DEPENDENT_CHANNEL: "a channel that only repeats others was left out",
     Status.NOT_CONVERGED: "separator.tol was not reached in separator.n_iter iterations",
 }

@@ -16,7 +16,7 @@ from ..data import audio
 from ..data.files import Check, explained
 from ..data.resampling import resampled
 from ..data.utterance import Reader
-from ..stages.status import Status, joined
+from ..stages.status import QUIET, Status, joined
 from .engine import Piece, check
 
 IN_MEMORY = 1 << 24  # bytes of a source; more wait on disk until the peak is known
@@ -29,7 +29,7 @@ class Saved:
     paths: list[Path] = field(default_factory=list)
     samples: int = 0
     gain: float = 1.0  # one for all sources, which keeps their levels comparable
-    status: Status = Status.SILENT
+    status: Status = QUIET
     reference: int | None = None
     dropped: set[int] = field(default_factory=set)
 

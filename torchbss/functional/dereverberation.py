@@ -17,28 +17,16 @@ from .._util.checks import (
     check_weights,
 )
 from .._util.eager import eager, maybe
-from ..linalg import (
-    cholesky,
-    diagonal,
-    identity_like,
-    inverse,
-    inverse_root,
-    precise,
-    solve_positive,
-    unfold,
-)
-from ..ops import cleared, lay_out
-from ..ops.scan import each_bin
+from ..linalg import cholesky, diagonal, identity_like, inverse, inverse_root, precise
+from ..ops import backend_for, cleared, lay_out
 
 DEPENDENT = 1e-10  # A channel that adds less than this part of the power predicts nothing.
-LOADING = {torch.complex64: 1e-6, torch.complex128: 1e-10}  # against rounding
-LOADING_ERROR = 5e-4  # the relative error that the loading may cause
-TRACED_WEIGHTS = 40  # per microphone; more take too long to trace
+LOADING_ERROR = 5e-4  # the relative error that the guard against rounding may cause
 FRAMES_PER_WEIGHT = 3  # With fewer, the prediction would take out the speech itself.
 BAND = 32  # bins; fewer at a time would leave threads or lanes idle
 
 # From spectra, lengths and perhaps weights to results (batch, mic, any, freq), the last of which
-# is how far the loading has moved each bin.
+# is how far that guard has moved each bin.
 Solver = Callable[..., list[Tensor]]
 
 
@@ -92,7 +80,8 @@ def predict(
     counts, lags = counts * usable, range(delay, delay + taps)
 
     solve, found = partial(_solve, lags, check_count(n_iter, "n_iter"), floor, keep), []
-    room = fitting(X, X.itemsize * mics * (taps + 1), shared=True)  # bins times frames
+    copies = taps + 1 if backend_for(X.device, X.dtype, mics) == "torch" else 1  # Torch stacks.
+    room = fitting(X, X.itemsize * mics * copies, shared=True)  # bins times frames
     items, longest = groups(counts.tolist(), room // bins)
     for size, own, *group in zip(longest, *(t.split(items) for t in (counts, *given)), strict=True):
         bands = max(bins // max(room // size, BAND), 1)
@@ -122,55 +111,24 @@ def _accurately(solve: Solver, lengths: Tensor, X: Tensor, *weight: Tensor) -> l
 def _solve(
     lags: range, n_iter: int, floor: float, keep: bool, lengths: Tensor, X: Tensor, *given: Tensor
 ) -> list[Tensor]:
-    """The past frames are whitened, so that single precision is nearly always enough."""
-    (mics, count), heard = X.shape[2:], lay_out(X, lengths)
+    """On white data, so that single precision is nearly always enough."""
+    heard, mics = lay_out(X, lengths), X.shape[2]
     C = heard.covariance()
     power = diagonal(C).mean(2, keepdim=True)
-    D = cholesky(C, DEPENDENT * power.detach().expand(-1, -1, mics))[1]
-    scale, eye = inverse_root(power)[..., None], identity_like(C)
-    now, white = (
-        heard.project(torch.cat([scale * eye, D], 2)).spectra().permute(0, 2, 3, 1).chunk(2, 1)
-    )
-    white = pad(white, (0, 0, lags[-1], 0))
-    past = (white.narrow(2, lags[-1] - lag, count) for lag in lags)
-    frames = lay_out(torch.cat([now, *past], 1).permute(0, 3, 1, 2), lengths)
-
-    rows = pad(eye, (0, mics * len(lags))).to(X.dtype).expand(*C.shape[:2], -1, -1)
-    error, loading = X.real.new_zeros(*C.shape[:2], 1, 1), LOADING[X.dtype]
-    # For a few microphones on a CPU, a traced solve is several times as fast as LAPACK's.
-    is_small = X.is_cpu and X.dtype == torch.complex64 and mics * len(lags) <= TRACED_WEIGHTS
-    for _ in range(n_iter):
-        weight = given[0] if given else 1 / (frames.project(rows).energy() / mics).clamp_min(floor)
-        V = frames.covariances(weight)[:, :, 0]
-        if is_small:
-            G, error = _traced_prediction(rows[..., :mics], V, loading=loading)
-        else:
-            G, error = _prediction(V, mics, loading, _by_cholesky)
-        rows = torch.cat([rows[..., :mics], -G.mH.to(X.dtype)], 3)
-    level = inverse(scale)  # the input's
-    results = [frames.project(rows * level).spectra()]
+    L, D = cholesky(C, DEPENDENT * power.detach().expand(-1, -1, mics))
+    white, scale = heard.project(D), inverse_root(power)[..., None]
+    colour, no_ridge = (scale * L).to(X.dtype), X.real.new_zeros(1)
+    rows, error = pad(colour, (0, mics * len(lags))), X.real.new_zeros(C.shape[:2])
+    z = None if given else white.project(colour)
+    for k in range(n_iter):
+        weight = given[0] if z is None else 1 / (z.energy() / mics).clamp_min(floor)
+        G, error = white.regress(weight, no_ridge, lags)
+        rows = torch.cat([colour, -colour @ G], 3)
+        z = white.project_past(rows, [0, *lags]) if k + 1 < n_iter else None
+    rows = rows * inverse(scale).to(rows.real.dtype)  # at the input's level
+    results = [white.project_past(rows, [0, *lags]).spectra()]
     if keep:
-        on_mics = [level * taps.to(D.dtype) @ D for taps in rows.split(mics, 3)[1:]]
-        results.append(torch.cat([eye.expand_as(D), *on_mics], 3).to(X.dtype))
-    return [part.permute(0, 2, 3, 1) for part in (*results, error.detach().abs().sqrt())]
-
-
-def _prediction(V: Tensor, mics: int, loading: float, solver: Callable) -> tuple[Tensor, Tensor]:
-    """From the packed covariance, the weights G, and the power by which loading moves them."""
-    V = unfold(V)
-    R, P = V[..., mics:, mics:], V[..., mics:, :mics]
-    load = loading * diagonal(R) + ~(diagonal(R) > 0)
-    solve = solver(R + load.diag_embed())
-    G = solve(P)
-    pull = load[..., None] * G.mean(3, keepdim=True) * mics**0.5  # One column stands for all.
-    return G, (pull.conj() * solve(pull)).real.sum(2, keepdim=True)
-
-
-def _by_cholesky(R: Tensor) -> Callable[[Tensor], Tensor]:
-    factor = torch.linalg.cholesky_ex(precise(R))[0]
-    return lambda B: torch.cholesky_solve(B.to(factor.dtype), factor)
-
-
-@each_bin
-def _traced_prediction(like: Tensor, V: Tensor, *, loading: float) -> tuple[Tensor, Tensor]:
-    return _prediction(V, like.shape[3], loading, lambda R: partial(solve_positive, R))
+        on_mics = [taps.to(D.dtype) @ D for taps in rows.split(mics, 3)[1:]]
+        results.append(torch.cat([identity_like(C).expand_as(D), *on_mics], 3).to(X.dtype))
+    error = (error[..., None, None] * heard.inverse_length.real).sqrt()
+    return [part.permute(0, 2, 3, 1) for part in (*results, error)]

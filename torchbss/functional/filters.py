@@ -19,6 +19,7 @@ from .._util.checks import (
 )
 from ..linalg import identity_like, inverse, unfold
 from ..ops import Frames, cleared, lay_out
+from ..ops.plain import stack
 from .solves import reference_gains
 
 
@@ -92,6 +93,9 @@ def covariance(
 
 def apply_filters(W: Tensor | Filters, X: Tensor, lengths: Lengths = None) -> Tensor:
     """The outputs, (batch, freq, source, frame), with zero padding. For a tensor W, W @ X."""
+    if isinstance(W, Filters) and W.block is None and W.lags[1:]:
+        frames = lay_out(X := check_spectra(X), check_lengths(lengths, X, "frame"))
+        return frames.project_past(W.checked(X).weights, W.lags).spectra()
     filters, weights, frames = _prepared(W, X, lengths)
     Y = frames.project(weights).spectra()
     if filters.block is None:
@@ -127,11 +131,7 @@ def stack_frames(X: Tensor, lags: Sequence[int]) -> Tensor:
 
     Zeros come before the first frame. `Filters` are plain filters on these spectra.
     """
-    longest, frames = max(check_count(lag, "lags") for lag in lags), check_spectra(X).shape[3]
-    padded = pad(X.permute(0, 2, 3, 1), (0, 0, longest, 0))  # The kernels read bins innermost.
-    return torch.cat([padded.narrow(2, longest - lag, frames) for lag in lags], 1).permute(
-        0, 3, 1, 2
-    )
+    return stack(check_spectra(X), [check_count(lag, "lags") for lag in lags])
 
 
 def selector_of(reference: int | Tensor, like: Tensor) -> Tensor:

@@ -57,6 +57,44 @@ def _energy(launcher: Launcher, wants: Wants, dZ: Tensor, dr: Tensor, Z: Tensor)
     return ()
 
 
+def _project_past(
+    launcher: Launcher,
+    wants: Wants,
+    dZ: Tensor | None,
+    dY: Tensor,
+    W: Tensor,
+    lags: list,
+    Z: Tensor,
+) -> Gradients:
+    if dZ is not None:
+        dZ += _project_ahead(launcher, W, lags, dY)
+    return launcher.correlate_past(dY, lags, Z) if wants[0] else None, None
+
+
+def _project_ahead(launcher: Launcher, W: Tensor, lags: list[int], Y: Tensor) -> Tensor:
+    """The adjoint of `project_past`: Σ Wₗᴴ y(t + lag)."""
+    rows = W.unflatten(3, (len(lags), -1)).permute(0, 1, 4, 3, 2).flatten(3).conj_physical()
+    return launcher.project_past(rows, [-lag for lag in lags], Y)
+
+
+def _regress(
+    launcher: Launcher, wants: Wants, dZ: Tensor | None, dW: Tensor, *kept: Any
+) -> Gradients:
+    """With e = x − W x̄ and Q = dW R⁻¹, the loss changes as Re Σ g e ⊙ conj(Q x̄) does."""
+    g, ridge, lags, _, Z, W = kept
+    W, Q = W[:, :, :-1], launcher.regress(g, ridge, lags, dW[:, :, :-1], Z)[:, :, :-1]
+    eye = launcher.identity(Z)
+    rows = torch.cat([torch.cat([eye, -W], 3), torch.cat([0 * eye, Q], 3)], 2)
+    both = launcher.project_past(rows, [0, *lags], Z)  # e above Q x̄
+    swap = launcher.identity(both)[:1, :1].roll(eye.shape[2], 2).expand(*eye.shape[:2], -1, -1)
+    if dZ is not None:
+        weighted = launcher.zeros_like(both)
+        launcher.spread_forms(swap[:, :, None], g, both, weighted)
+        dZ += _project_ahead(launcher, rows, [0, *lags], weighted)
+    dg = launcher.forms(swap[:, :, None] / 2, g.shape[1] == 1, both) if wants[0] else None
+    return dg, -(W * Q.conj()).real.sum(2), None, None
+
+
 class Term(NamedTuple):
     """Says that the loss changes as Re Σ weight ⊙ W x ⊙ conj(other x) does."""
 
@@ -126,6 +164,8 @@ ADDING: dict[str, Callable] = {
     "project": _project,
     "covariances": _covariances,
     "energy": _energy,
+    "project_past": _project_past,
+    "regress": _regress,
     "power": _power,
     "moment": _moment,
     "power_law_moment": _power_law_moment,
@@ -134,6 +174,7 @@ ADDING: dict[str, Callable] = {
 
 def _keep(name: str, ctx: Any, inputs: Sequence[Any], output: Any = None) -> None:
     kept = inputs[:FIELDS] if name in LINEAR else inputs
+    kept = [*kept, output] if name == "regress" else kept
     ctx.plain = [None if isinstance(value, Tensor) else value for value in kept]
     ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in kept))
 
@@ -145,8 +186,9 @@ def _backward(name: str, ctx: Any, grad: Tensor, dZ: Tensor | None = None) -> Gr
     wants = ctx.needs_input_grad[FIELDS:]
     if name in LINEAR:
         return *[None] * FIELDS, *LINEAR[name](launcher, wants, grad, *inputs)
-    if wants[len(inputs) - 1] and dZ is None:
-        dZ = launcher.zeros_like(inputs[-1])
+    data = len(inputs) - 1 - (name == "regress")
+    if wants[data] and dZ is None:
+        dZ = launcher.zeros_like(inputs[data])
     return *[None] * FIELDS, *ADDING[name](launcher, wants, dZ, grad, *inputs), dZ
 
 
@@ -176,15 +218,16 @@ class Chained(Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         *inputs, ctx.name_of_pass = arguments
-        _keep(ctx.name_of_pass, ctx, inputs)
+        result = getattr(Launcher(*inputs[:FIELDS]), ctx.name_of_pass)(*inputs[FIELDS:])
+        _keep(ctx.name_of_pass, ctx, inputs, result)
         ctx.set_materialize_grads(False)
         ctx.data_shape = inputs[-1].shape
-        return getattr(Launcher(*inputs[:FIELDS]), ctx.name_of_pass)(*inputs[FIELDS:]), inputs[-1]
+        return result, inputs[-1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, dZ: Tensor | None) -> Gradients:
         if grad is None:
-            return *[None] * (len(ctx.plain) - 1), dZ, None
+            return *[None] * (len(ctx.needs_input_grad) - 2), dZ, None
         if dZ is None and ctx.name_of_pass == "project" and grad.shape == ctx.data_shape:
             # Only passes read a projection, so its gradient is a buffer that they made.
             dZ = grad = grad.contiguous()

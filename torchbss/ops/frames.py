@@ -1,5 +1,6 @@
 """Spectra with the passes over them, on any backend."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from torch.compiler import is_compiling
 
 from .._util.checks import check_broadcast, check_filters
 from .._util.eager import tracked
+from ..linalg import norm2
 from . import plain
 from .derivatives import Chained
 from .library import Launcher
@@ -106,10 +108,29 @@ class Frames:
         """The moment weighted by a power law of the pooled power, in one pass."""
         return self._run("power_law_moment", self._filters(W), coefficients) * self.inverse_length
 
+    def regress(self, weight: Tensor, ridge: Tensor, lags: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The W with the least Σ weight |x − W x̄|² + Σ ridge |W|², for x̄(t) = [x(t − lag), ...].
+
+        W is (batch, freq, mic, lag · mic), and `ridge` (batch, freq, lag · mic). The second
+        result, (batch, freq), estimates what the guard against rounding adds to that sum.
+        """
+        axes = {"batch": self.data.shape[0], "freq": self.bins, "column": len(lags) * self.channels}
+        ridge = check_broadcast(ridge, "ridge", **axes).to(self.dtype.to_real())
+        weight = self._weights(weight, 1)
+        weight = weight if self.on_kernels else cleared(weight, self.lengths)
+        found = self._run("regress", weight, ridge, [*lags], None)
+        return found[:, :, :-1], norm2(found[:, :, -1].detach())[..., 0] / self.channels
+
+    def project_past(self, W: Tensor, lags: Sequence[int]) -> "Frames":
+        """The outputs W x̄."""
+        Y = self._run("project_past", self._filters(W, len(lags)), [*lags])
+        Y = Y if self.on_kernels else cleared(Y, self.lengths)
+        return replace(self, data=Y, channels=W.shape[2])
+
     # The kernels trust these two to keep them within their arrays.
 
-    def _filters(self, W: Tensor) -> Tensor:
-        W = check_filters(W, self.data.shape[0], self.bins, self.channels)
+    def _filters(self, W: Tensor, taps: int = 1) -> Tensor:
+        W = check_filters(W, self.data.shape[0], self.bins, taps * self.channels)
         return W if W.dtype == self.dtype else W.to(self.dtype)
 
     def _weights(self, weight: Tensor, sources: int | None = None) -> Tensor:

@@ -36,6 +36,9 @@ PASSES = {
     " -> Tensor",
     "spread": "Tensor A, Tensor weight, Tensor W, Tensor Z, Tensor(a!) total) -> ()",
     "spread_forms": "Tensor H, Tensor weight, Tensor Z, Tensor(a!) total) -> ()",
+    "correlate_past": "Tensor Y, int[] lags, Tensor Z) -> Tensor",
+    "project_past": "Tensor W, int[] lags, Tensor Z) -> Tensor",
+    "regress": "Tensor weight, Tensor ridge, int[] lags, Tensor? B, Tensor Z) -> Tensor",
     "ogive_steps": "Tensor W, Tensor? q, Tensor? basis, Tensor coeffs, Tensor rates,"
     " Tensor Z) -> (Tensor, Tensor, Tensor)",
 }

@@ -1,5 +1,7 @@
 """What a set of kernels must provide."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -107,6 +109,26 @@ class Passes:
         eye = self.identity(Z)
         for h, g in zip(H.unbind(2), weight.split(1, 2), strict=True):
             self.spread(eye, g.expand(-1, -1, eye.shape[2], -1), h, Z, total)
+
+    # These three are over stacked frames, x̄(t) = [x(t − lag) for each lag].
+
+    def correlate_past(self, Y: Tensor, lags: Sequence[int], Z: Tensor) -> Tensor:
+        """Σ y x̄ᴴ, in complex64."""
+        raise NotImplementedError
+
+    def project_past(self, W: Tensor, lags: Sequence[int], Z: Tensor) -> Tensor:
+        """W x̄, packed. Negative lags reach ahead."""
+        raise NotImplementedError
+
+    def regress(
+        self, weight: Tensor, ridge: Tensor, lags: Sequence[int], B: Tensor | None, Z: Tensor
+    ) -> Tensor:
+        """W = B R⁻¹, with R = Σ weight x̄ x̄ᴴ + diag(ridge), and by default B = Σ weight x x̄ᴴ.
+
+        R's diagonal d is also raised by a share ε, against rounding. A last row follows W, whose
+        norm says how far that moves the outputs: the sum of W's rows, times ε d L⁻ᴴ for R = L Lᴴ.
+        """
+        raise NotImplementedError
 
     def ogive_steps(
         self,

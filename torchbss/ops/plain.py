@@ -3,15 +3,18 @@
 x is (batch, freq, mic, frame), with zeros for padding. `Passes` says what each one computes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from .._util.eager import tracked
-from ..linalg import abs2, pack_hermitian, precise
+from ..linalg import abs2, diagonal, pack_hermitian, precise
+
+ROUNDING = {4: 1e-6, 8: 1e-10}  # the loading of `regress`, by the bytes of a real number
 
 
 def power_law(power: Tensor, coefficients: Tensor) -> Tensor:
@@ -64,3 +67,37 @@ def moment(W: Tensor, weight: Tensor, x: Tensor) -> Tensor:
 def power_law_moment(W: Tensor, coefficients: Tensor, x: Tensor) -> Tensor:
     y = W @ x
     return (power_law(abs2(y).sum(1, keepdim=True), coefficients) * y) @ x.mH
+
+
+def stack(x: Tensor, lags: Sequence[int]) -> Tensor:
+    """x(t − lag) for each lag, one under the other, with zeros before the first frame."""
+    longest, frames = max(lags), x.shape[3]
+    padded = pad(x.permute(0, 2, 3, 1), (0, 0, longest, 0))  # The kernels read bins innermost.
+    each = [padded.narrow(2, longest - lag, frames) for lag in lags]
+    return torch.cat(each, 1).permute(0, 3, 1, 2)
+
+
+@_recomputed
+def project_past(W: Tensor, lags: Sequence[int], x: Tensor) -> Tensor:
+    """It leaves echoes in the padding."""
+    parts = W.split(x.shape[2], 3)
+    return sum(w @ stack(x, [lag]) for w, lag in zip(parts, lags, strict=True))  # type: ignore
+
+
+@_recomputed
+def regress(weight: Tensor, ridge: Tensor, lags: Sequence[int], _: None, x: Tensor) -> Tensor:
+    """The weight must be zero in the padding."""
+    past = stack(x, lags).contiguous()
+    weighted = (weight * past).mH
+    return ridge_solve(past @ weighted, x @ weighted, ridge)
+
+
+def ridge_solve(R: Tensor, B: Tensor, ridge: Tensor) -> Tensor:
+    """The solve of `regress`. Only R's lower triangle is read."""
+    rounding = ROUNDING[ridge.itemsize] * diagonal(R).detach()
+    raised = precise(R) + (rounding + ridge + (rounding + ridge == 0)).diag_embed()
+    L = torch.linalg.cholesky_ex(raised)[0]
+    W = torch.cholesky_solve(B.to(L.dtype).mH, L).mH
+    pull = rounding[..., None, :] * W.sum(-2, keepdim=True)
+    moved = torch.linalg.solve_triangular(L.mH, pull, upper=True, left=False).detach()
+    return torch.cat([W, moved], -2).to(R.dtype)

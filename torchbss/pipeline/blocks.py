@@ -120,7 +120,7 @@ def _survey(
     found = fit(wave, activity or cue)
     if activity is None and (cue is not None or found.output.shape[1] > 1):
         return _rows(found), cue
-    if (Status.SILENT | Status.NONFINITE).is_set(found.status):
+    if (Status.SILENT | Status.NONFINITE | Status.NO_SPEECH).is_set(found.status):
         return _rows(found), None
     return _rows(found), found.mixing[..., : max(talkers_in(cue), 1)]
 

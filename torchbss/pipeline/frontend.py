@@ -8,7 +8,7 @@ from .._util.checks import Lengths, check_lengths, check_range, check_wave
 from .._util.eager import eager, maybe
 from ..cues import Activity, Cue
 from ..ops import cleared
-from ..separators import FIVE, Fit, OnlineSeparator, Passthrough, Separator
+from ..separators import Fit, OnlineSeparator, Passthrough, Separator, SpeechExtractor
 from ..separators.fit import in_groups
 from ..separators.passthrough import ModuleSeparator
 from ..stages import RemoveOffset
@@ -29,12 +29,13 @@ class FrontEnd(nn.Module):
     Each may be any module, or False to drop it. docs/stages.md says how each is called.
 
     Args:
-        separator: `FIVE()` by default. False stands for `Passthrough()`.
+        separator: `SpeechExtractor()` by default. False stands for `Passthrough()`.
         sample_rate: In Hz.
-        n_fft: The frame length. By default the power of two nearest to what suits the
-            separator: 32 ms for OGIVE and NGIVA, 128 ms for AuxIVA, and otherwise 64 ms.
+        n_fft: The frame length. By default 64 ms for `SpeechExtractor`. For the others it is the
+            power of two nearest to 32 ms (OGIVE, NGIVA), 128 ms (AuxIVA) or 64 ms.
         hop: By default a quarter of the frame.
-        postfilter: Whether to follow the filters by a gain per bin and frame. By default, for FIVE.
+        postfilter: Whether to follow the filters by a gain per bin and frame. By default, for
+            `SpeechExtractor`, whose own is learned, and for FIVE.
         dereverb: `WPE()`, to take out late echoes before the separator.
         scaling: Whether to fit each output's scale to the reference microphone. By default, unless
             the separator has done that.
@@ -55,7 +56,11 @@ class FrontEnd(nn.Module):
     ) -> None:
         super().__init__()
         separator = (
-            FIVE() if separator is None else Passthrough() if separator is False else separator
+            SpeechExtractor()
+            if separator is None
+            else Passthrough()
+            if separator is False
+            else separator
         )
         if not isinstance(separator, nn.Module) or isinstance(
             unwrapped(separator), OnlineSeparator
@@ -72,7 +77,8 @@ class FrontEnd(nn.Module):
         self.postfilter = check_stage(postfilter, "postfilter")
         self.scaling = None if scaling is None else check_stage(scaling, "scaling")
         self.remove_offset = check_stage(remove_offset, "remove_offset")
-        self.stft = STFT.with_defaults(frame_length(own.frame_seconds, sample_rate), n_fft, hop)
+        usual = frame_length(own.frame_seconds, sample_rate, own.wants_exact_frames)
+        self.stft = STFT.with_defaults(usual, n_fft, hop)
 
     def forward(
         self, wave: Tensor, lengths: Lengths = None, cue: Cue | None = None, **keywords: Any

@@ -4,11 +4,12 @@ Any `nn.Module` will do. It is called with power, (batch, freq, source, frame), 
 one at the start, and returns a non-negative weight that broadcasts against it. If it sets
 `pooled = True` it gets the sum over bins, (batch, 1, source, frame), which is much cheaper. If
 it returns a tuple, what follows the weight is its state, and comes back as further arguments.
-It never sees padding, unless it sets `ragged = True` and takes the keyword `lengths`.
+It never sees padding, unless it sets `ragged = True` and takes the keyword `lengths`. With
+`needs_rate = True` it gets the keyword `sample_rate` from a batch separator.
 """
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +19,9 @@ from .._util.learned import Learned, Setting, current, hold_positive
 from .._util.smoothing import smooth
 from ..ops import Frames, power_law
 from .neural import Neural
+from .speech import Speech
 
-__all__ = ["Gauss", "Laplace", "LowRank", "Neural", "PowerLaw", "Smoothed", "StudentT"]
+__all__ = ["Gauss", "Laplace", "LowRank", "Neural", "PowerLaw", "Smoothed", "Speech", "StudentT"]
 
 Number = float | Tensor
 
@@ -167,9 +169,7 @@ def is_pooled(prior: nn.Module) -> bool:
     return getattr(prior, "pooled", False)
 
 
-def weigh(
-    prior: nn.Module, power: Tensor, *state: Tensor, **keywords: Tensor
-) -> tuple[Tensor, ...]:
+def weigh(prior: nn.Module, power: Tensor, *state: Tensor, **keywords: Any) -> tuple[Tensor, ...]:
     """Call a prior: its weight, (batch, freq or 1, source, frame), then its state if it has one."""
     power = power.sum(1, keepdim=True) if is_pooled(prior) and power.shape[1] > 1 else power
     layers = (parameter.dtype for parameter in prior.parameters() if parameter.ndim > 1)

@@ -17,7 +17,14 @@ class Weighting:
     `absence`, (batch, freq or 1, talker, frame), is large where a cue says a talker is silent.
     """
 
-    def __init__(self, prior: nn.Module, frames: Frames, absence: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        prior: nn.Module,
+        frames: Frames,
+        absence: Tensor | None = None,
+        sample_rate: float | None = None,
+    ) -> None:
+        self._rate = {"sample_rate": sample_rate} if getattr(prior, "needs_rate", False) else {}
         self.prior, self.frames, self.absence = prior, frames, absence
         self._coefficients = coefficient_tensor(prior, frames)
         # If these are given, one kernel can both find and use the weights.
@@ -77,7 +84,7 @@ class Weighting:
 
     def _call(self, item: int, power: Tensor, **keywords: Tensor) -> Tensor:
         state = self._states.get(item, ())
-        weight, *self._states[item] = weigh(self.prior, power, *state, **keywords)
+        weight, *self._states[item] = weigh(self.prior, power, *state, **keywords, **self._rate)
         return weight
 
 

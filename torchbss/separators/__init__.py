@@ -13,6 +13,7 @@ from .ngiva import NGIVA
 from .ogive import OGIVE
 from .online import OnlineAuxIVA, OnlineNGIVA, OnlineSeparator, OnlineState
 from .passthrough import Passthrough
+from .speech import SpeechExtractor
 
 __all__ = [
     "FIVE",
@@ -32,6 +33,7 @@ __all__ = [
     "OnlineState",
     "Passthrough",
     "Separator",
+    "SpeechExtractor",
     "Status",
     "repeated",
 ]

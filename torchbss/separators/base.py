@@ -32,6 +32,7 @@ from ..stages import FaultDetector, Mixture, ProjectionBack, WienerPostFilter
 from ..stages.base import Choice, Stage, call, check_stage, chosen, transformed
 from ..stages.guidance import Aim, aim_of
 from ..stages.mixture import analyse
+from ..stages.screening import Clarity
 from ..stages.start import distortionless
 from ..stages.status import Status
 from .fit import Fit, History, in_groups
@@ -53,7 +54,7 @@ class Separator(Stage):
             an algorithm that has no such thing.
         learn_steps: Whether each iteration gets a step size of its own to learn, starting there.
         reference: The microphone whose image of each source is returned. By default the first
-            that is neither dead nor broken.
+            that hears it, and is neither dead nor broken.
         start_filter: How the starting mixing vector becomes a filter: "delay_and_sum" or "mpdr".
         balance: How far the spectrum is flattened for the prior: 0 not at all, 1 fully.
         screen: Whether to leave out channels that crackle, click or drop out; or a module that
@@ -62,8 +63,10 @@ class Separator(Stage):
 
     # What `FrontEnd` does unless told otherwise.
     frame_seconds: ClassVar[float] = 0.032
+    wants_exact_frames: ClassVar[bool] = False  # rather than a power of two
     wants_scaling: ClassVar[bool] = True
     wants_postfilter: ClassVar[bool] = False
+    always_postfilters: ClassVar[bool] = False  # also when it is called without a `FrontEnd`
 
     step_size: Setting
     n_iter, tol, start_filter, balance = 0, None, "delay_and_sum", 0.5  # if there is no loop
@@ -130,7 +133,7 @@ class Separator(Stage):
         *,
         sample_rate: float | None = None,
         scaling: Choice | None = None,
-        postfilter: Choice = False,
+        postfilter: Choice | None = None,
         **keywords: Any,
     ) -> Fit:
         """Screen the channels, fit filters to each item, scale and apply them, and post-filter.
@@ -151,22 +154,38 @@ class Separator(Stage):
         is_one = self.sources(X.shape[2]) == 1
         screen = chosen(self.screen, SCREEN_FOR_ONE if is_one else SCREEN_FOR_SEVERAL)
         scaling = self.wants_scaling if scaling is None else check_stage(scaling, "scaling")
-        scaler, after = (
-            chosen(scaling, SCALING),
-            chosen(check_stage(postfilter, "postfilter"), POSTFILTER),
+        scaler = chosen(scaling, SCALING)
+        after = check_stage(
+            self.always_postfilters if postfilter is None else postfilter, "postfilter"
         )
         options = sample_rate, self.reference, screen, self.start_filter == "mpdr", self.balance
+        hints = start is not None, self._clarity(sample_rate)
 
         def fit(items: slice, X: Tensor, lengths: Tensor, *others: Any) -> Fit:
             masks = (None if mask is None else mask[..., : X.shape[3]] for mask in others[1:3])
-            mixture = analyse(X, lengths, Aim(others[0], *masks), (cue, items), *options)
-            mixture.is_aimed |= start is not None
-            found = self._separate(mixture, scaler, others[3:], history, after is None)
-            return _finished(found, mixture, after, lengths)
+            aim = Aim(others[0], *masks)
+            mixture = analyse(X, lengths, aim, (cue, items), *options, *hints)
+            return _marked(self._fit(mixture, scaler, after, others[3:], history), lengths)
 
         inputs: tuple = X, check_lengths(lengths, X, "frame"), *aim_of(X, cue, start, sample_rate)
         inputs += self.settings(X, sample_rate, **keywords)
         return in_groups(fit, X.itemsize, X.shape[3], *inputs)
+
+    def _clarity(self, sample_rate: float | None) -> Clarity | None:
+        """What chooses between unlike channels, for a separator that knows speech."""
+        return None
+
+    def _fit(
+        self,
+        mixture: Mixture,
+        scaling: nn.Module | None,
+        after: Choice,
+        settings: tuple,
+        keep: bool,
+    ) -> Fit:
+        """Separate, and then post-filter."""
+        found = self._separate(mixture, scaling, settings, keep, after is False)
+        return postfiltered(found, mixture, chosen(after, POSTFILTER))
 
     def _separate(
         self,
@@ -184,6 +203,8 @@ class Separator(Stage):
             iterations = torch.zeros_like(mixture.status)
         total = getattr(path[-1], "weights", path[-1]).detach().flatten(1).sum(1)
         mixture.status = mixture.status | Status.DIVERGED.where(~total.isfinite())
+        if scaling is not None and isinstance(path[-1], Tensor):
+            mixture.choose_references(_or_reference(path[-1], mixture))
 
         def scaled(W: Tensor | Filters) -> Any:
             W = _or_reference(W, mixture)
@@ -208,7 +229,9 @@ class Separator(Stage):
     @staticmethod
     def _as_fit(mixture: Mixture, Y: Tensor, demix: Any, mixing: Tensor, iterations: Tensor) -> Fit:
         status, reference, dropped = mixture.status, mixture.reference, mixture.dropped
-        return Fit(Y, demix, mixing, status, reference, iterations, None, dropped)
+        each = reference[:, None] if mixture.references is None else mixture.references
+        each = each.expand(-1, Y.shape[2]).clone()
+        return Fit(Y, demix, mixing, status, reference, iterations, None, dropped, each)
 
     def _iterate(self, mixture: Mixture, settings: tuple, keep: bool) -> tuple[list, list, Tensor]:
         """The filters on the microphones and residuals that are kept, and the steps taken."""
@@ -249,18 +272,24 @@ def _or_reference(W: Tensor | Filters, mixture: Mixture) -> Any:
     return replace(W, weights=weights) if isinstance(W, Filters) else weights
 
 
-def _finished(fit: Fit, mixture: Mixture, postfilter: nn.Module | None, lengths: Tensor) -> Fit:
-    """After the post-filter, and with NaN for the items that held some."""
-    Y = fit.output
-    if postfilter is not None:
-        Y = transformed("postfilter", postfilter, Y, mixture)
-        Y = Y if postfilter is POSTFILTER else cleared(Y, mixture.lengths)
+def postfiltered(fit: Fit, mixture: Mixture, postfilter: nn.Module | None) -> Fit:
+    if postfilter is None:
+        return fit
+    Y = transformed("postfilter", postfilter, fit.output, mixture)
+    Y = Y if postfilter is POSTFILTER else cleared(Y, mixture.lengths)
     if Y.shape[2] != fit.output.shape[2]:  # The filters no longer tell of these outputs.
-        fit = fit._replace(demix=None, mixing=mixture.mixing_of(Y))
+        each = fit.reference[:, None].repeat(1, Y.shape[2])
+        fit = fit._replace(demix=None, mixing=mixture.mixing_of(Y), references=each)
+    return fit._replace(output=Y)
+
+
+def _marked(fit: Fit, lengths: Tensor) -> Fit:
+    """With NaN for the items that held some."""
     broken = Status.NONFINITE.is_set(fit.status).view(-1, 1, 1, 1)
     if not maybe(broken):
-        return fit._replace(output=Y)
-    Y = Y.masked_fill(broken & valid(lengths, Y.shape[3])[:, None, None], torch.nan)
+        return fit
+    inside = valid(lengths, fit.output.shape[3])[:, None, None]
+    Y = fit.output.masked_fill(broken & inside, torch.nan)
     if isinstance(demix := fit.demix, Filters):
         items = broken.view(-1, *[1] * (demix.weights.ndim - 1))
         demix = replace(demix, weights=demix.weights.masked_fill(items, torch.nan))

@@ -30,7 +30,10 @@ class Fit(NamedTuple):
     reference: Tensor  # (batch,) the microphone that the output is scaled to
     iterations: Tensor  # (batch,)
     history: History | None
-    dropped: Tensor  # (batch, mic) the dead and broken channels
+    dropped: Tensor  # (batch, mic) the dead, broken and processed channels
+    references: Tensor | None = (
+        None  # (batch, source) that of each output; the first is `reference`
+    )
 
 
 def in_groups(

@@ -6,5 +6,14 @@ from .mixture import Mixture
 from .offset import RemoveOffset
 from .postfilter import WienerPostFilter
 from .scaling import ProjectionBack
+from .speech import SpeechPostFilter
 
-__all__ = ["WPE", "FaultDetector", "Mixture", "ProjectionBack", "RemoveOffset", "WienerPostFilter"]
+__all__ = [
+    "WPE",
+    "FaultDetector",
+    "Mixture",
+    "ProjectionBack",
+    "RemoveOffset",
+    "SpeechPostFilter",
+    "WienerPostFilter",
+]

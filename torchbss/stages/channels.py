@@ -37,7 +37,7 @@ class Channels:
     Attributes:
         frames: The spectra, laid out for the kernels.
         covariance, colour, whiten: C = L Lᴴ, L and D, with D C Dᴴ = I on the usable channels.
-        dead, dependent, broken: Masks, (batch, mic).
+        dead, dependent, broken, processed: Masks, (batch, mic).
     """
 
     def __init__(self, X: Tensor, lengths: Tensor) -> None:
@@ -67,15 +67,24 @@ class Channels:
         self.dependent = mostly(diagonal(D) == 0) & ~self.dead
         self.whiten = D if self._offset is None else D @ self._offset
         self.live, self.broken = ~self.dead & ~self.dependent, torch.zeros_like(self.dead)
+        self.processed = self.broken
 
-    def leave_out(self, broken: Tensor) -> None:
-        """Whiten without these channels too, in each item where that leaves a live one."""
+    @property
+    def dropped(self) -> Tensor:
+        return self.dead | self.broken | self.processed
+
+    def mark_broken(self, broken: Tensor) -> None:
+        """In each item where that leaves a live channel."""
         if not isinstance(broken, Tensor) or (broken.dtype, broken.shape) != (
             torch.bool,
             self.dead.shape,
         ):
             raise ValueError(f"screen must return booleans (batch, mic) = {(*self.dead.shape,)}")
-        self.broken = broken = broken & ~self.dead & (self.live & ~broken).any(1, keepdim=True)
+        self.broken = broken & ~self.dead & (self.live & ~broken).any(1, keepdim=True)
+
+    def leave_out(self, processed: Tensor) -> None:
+        """Whiten without these channels and the broken ones."""
+        self.processed, broken = processed, self.broken | processed
         if maybe(broken):
             some = broken.any(1, keepdim=True)
             # A copy of a broken channel must not take its place.
@@ -86,7 +95,7 @@ class Channels:
     def status(self) -> Tensor:
         mics = self.dead.shape[1]
         short = (self._lengths < 2 * mics) & ~self._silent & (mics > 1)
-        alone = ((self.live & ~self.broken).sum(1) == 1) & ~short & (mics > 1)
+        alone = ((self.live & ~self.dropped).sum(1) == 1) & ~short & (mics > 1)
         return (
             Status.NONFINITE.where(~self._finite)
             | Status.SILENT.where(self._silent & self._finite)
@@ -94,6 +103,7 @@ class Channels:
             | Status.DEAD_CHANNEL.where(self.dead.any(1))
             | Status.DEPENDENT_CHANNEL.where(self.dependent.any(1) & ~short)
             | Status.BROKEN_CHANNEL.where(self.broken.any(1))
+            | Status.PROCESSED_CHANNEL.where(self.processed.any(1))
             | Status.ONE_CHANNEL.where(alone)
         )
 

@@ -14,17 +14,19 @@ from torch import Tensor, nn
 
 from .._util.checks import Lengths, check_filters, check_lengths, check_spectra
 from .._util.eager import worth_doing
-from ..cues import Cue, part_of
+from ..cues import Cue, Direction, part_of
 from ..functional import Filters, apply_filters
 from ..functional.filters import selector_of
 from ..functional.solves import least_eigenvector
 from ..linalg import inverse, inverse_root, norm2, unit
 from ..ops import Frames, cleared
 from ..priors.weighting import Weighting
-from .base import Choice, call, check_stage, chosen
+from .base import Choice, check_stage, chosen
 from .channels import Channels, reference_row
 from .faults import FaultDetector
 from .guidance import Aim, absence_from, aim_of, presence_along
+from .reference import clearest, polarity
+from .screening import Clarity, screen_channels
 from .start import distortionless
 from .status import Status
 
@@ -52,6 +54,8 @@ class Mixture:
     sample_rate: float | None = None
     is_aimed: bool = False  # whether the caller gave a cue or a start
     whole_cue: tuple[Cue | None, slice] = None, slice(None)  # that of the call, and these items
+    is_pinned: bool = False  # whether the caller chose the reference, or turned screening off
+    references: Tensor | None = None  # of each source once there are filters, (batch, source)
     # Only for a loop.
     weighting: Weighting = field(init=False)  # the prior and the cue at work on u
     inverse_power: Tensor = field(init=False)  # turns weighted covariances of u into those of D x
@@ -110,7 +114,7 @@ class Mixture:
         absence = None if self.absence is None else self.absence[:, :, :sources]
         own, L, mics = copy(self), self.colour, self.frames.channels
         own.frames = frames = copy(self.frames)
-        own.weighting = Weighting(prior, frames, absence)
+        own.weighting = Weighting(prior, frames, absence, self.sample_rate)
         own.inverse_power = inverse(self.level[..., None].to(frames.dtype.to_real()) ** 2)
         if self.aim.presence is not None and absence is not None:
             first, V = unit(self.start @ L), own.inverse_power * frames.covariances(absence)
@@ -121,6 +125,25 @@ class Mixture:
             own.steering = steering * scale
             own.starts = v @ self.whiten * (norm2(steering) * scale / mics)
         return own
+
+    def choose_references(self, W: Tensor) -> None:
+        """Give each output of these filters a reference that hears it. The first is the item's."""
+        if self.is_pinned or self.frames.channels == 1:
+            return
+        usual, emphasis = self.reference, self.level.detach().square()
+        found = clearest(self.white(W), self.colour, emphasis, ~self.dropped, usual)
+        if worth_doing(moved := (found != usual[:, None]).any(1)):
+            self.references, self.selector = found, selector_of(found[:, 0], self.colour)
+            self.image = self.selector @ self.colour
+            self.status = self.status | Status.CLEARER_REFERENCE.where(moved)
+            self.__dict__.pop("X", None)
+
+    def images(self) -> Tensor:
+        """`image` for each source's reference, (batch, freq, source or 1, mic)."""
+        if self.references is None:
+            return self.image
+        _, bins, mics, _ = self.colour.shape
+        return self.colour.gather(2, self.references[:, None, :, None].expand(-1, bins, -1, mics))
 
     def apply(self, W: Tensor | Filters) -> Tensor:
         """The outputs of filters on the microphones, (batch, freq, source, frame)."""
@@ -152,24 +175,32 @@ def analyse(
     screen: nn.Module | None,
     mpdr: bool = False,
     balance: float = 0.5,
+    has_start: bool = False,
+    clarity: Clarity | None = None,
 ) -> Mixture:
     """Screen the channels, choose the reference and the start, and whiten and level the data."""
     found = Channels(X, lengths)
+    unheard = torch.zeros_like(found.dead)
     if screen is not None:
-        shared = (found,) if isinstance(screen, FaultDetector) else ()
-        found.leave_out(call(screen, X, lengths, *shared))
-    frames, L, D, dropped = found.frames, found.colour, found.whiten, found.dead | found.broken
+        unheard = screen_channels(found, screen, X, lengths, clarity)
+    frames, L, D, dropped = found.frames, found.colour, found.whiten, found.dropped
     # A reference that the user chose may be broken, since it only sets the scale.
     usable, live, wanted = ~(dropped if reference is None else found.dead), ~dropped, reference or 0
     selector, status = selector_of(wanted, L), found.status()
-    if worth_doing(lost := ~usable[:, wanted]):
-        rows = (mask[:, None, None].to(L.real.dtype) for mask in (usable, live))
-        selector = reference_row(wanted, *rows).to(L.dtype)
-        status = status | Status.DEAD_REFERENCE.where(lost)
-    image = selector @ L
+    hearing = live & ~unheard
+    lost, deaf = ~usable[:, wanted], live[:, wanted] & ~hearing[:, wanted] & (reference is None)
+    if worth_doing(lost | deaf):
+        masks = usable & ~deaf[:, None], hearing
+        selector = reference_row(wanted, *(m[:, None, None].to(L.real.dtype) for m in masks))
+        status = status | Status.DEAD_REFERENCE.where(lost) | Status.CLEARER_REFERENCE.where(deaf)
+    selector = selector.to(L.dtype)
+    image, heard_by = selector @ L, live
+    if not has_start and not isinstance(cue[0], Tensor):  # Those know of the wiring.
+        heard_by = live if isinstance(cue[0], Direction) else hearing
+        heard_by = heard_by * polarity(found.covariance, selector, sample_rate)
 
     # Only the direction counts: every start gets the norm of a vector of ones.
-    steering = X.shape[2] ** 0.5 * unit((aim.steering.mH * live[:, None, None]).to(L.dtype))
+    steering = X.shape[2] ** 0.5 * unit((aim.steering.mH * heard_by[:, None, None]).to(L.dtype))
     presence = aim.presence
     if cue[0] is not None and presence is None:
         presence = presence_along(steering, frames, found.covariance, live)
@@ -181,7 +212,8 @@ def analyse(
     level = _level(power[:, :, :1], balance)
     white = frames.project(level * D, last_use=True)
     parts = steering, start, presence, selector, image, dropped, status
-    return Mixture(X, aim, white, L, D, level, *parts, sample_rate, cue[0] is not None, cue)
+    asked = has_start or cue[0] is not None, cue, reference is not None or screen is None
+    return Mixture(X, aim, white, L, D, level, *parts, sample_rate, *asked)
 
 
 def _level(power: Tensor, balance: float) -> Tensor:

@@ -15,4 +15,4 @@ class ProjectionBack(Stage):
         if isinstance(W, Filters):
             return projection_back(W, mixture.X, mixture.lengths, mixture.reference)
         rows = mixture.white(W)  # Their data's covariance is I, so no pass over it is needed.
-        return W * reference_gains(rows, rows, mixture.image)
+        return W * reference_gains(rows, rows, mixture.images())

@@ -19,7 +19,11 @@ class Status(IntFlag):
     DEPENDENT_CHANNEL = 64  # a channel only repeats others and was left out
     NOT_CONVERGED = 128  # `tol` was given and not reached
     BROKEN_CHANNEL = 256  # a channel that crackles, clicks or drops out was left out
-    ONE_CHANNEL = 512  # only one usable channel was left, and it is returned
+    ONE_CHANNEL = 512  # only one usable channel was left, so there is no spatial filter
+    CLEARER_REFERENCE = 1024  # another microphone hears a source far better, and is its reference
+    PROCESSED_CHANNEL = 2048  # a device's own mix of the other channels was left out
+    NO_SPEECH = 4096  # the speech prior heard none; the reference microphone is returned
+    SEVERAL_TALKERS = 8192  # several talk at once and there is no cue; the loudest was kept
 
     def where(self, condition: Tensor) -> Tensor:
         """A status that has this flag for the items where `condition` holds."""
@@ -30,9 +34,11 @@ class Status(IntFlag):
         return (status & int(self)) != 0
 
 
+QUIET = Status.SILENT | Status.NO_SPEECH  # the status of nothing at all
+
 Flags = TypeVar("Flags", Status, Tensor)
 
 
 def joined(first: Flags, then: Flags) -> Flags:
-    """The status of two stretches together. It has the flags of either, but SILENT only of both."""
-    return ((first ^ Status.SILENT) | (then ^ Status.SILENT)) ^ Status.SILENT
+    """The status of two stretches together: the flags of either, but silence only of both."""
+    return ((first ^ QUIET) | (then ^ QUIET)) ^ QUIET

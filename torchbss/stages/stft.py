@@ -19,8 +19,10 @@ MOST_SAMPLES = 1 << 18  # in a frame
 Count = TypeVar("Count", int, Tensor)
 
 
-def frame_length(seconds: float, sample_rate: float) -> int:
-    """The power of two nearest to a duration."""
+def frame_length(seconds: float, sample_rate: float, exact: bool = False) -> int:
+    """The power of two nearest to a duration; or if `exact`, the nearest multiple of 64."""
+    if exact:
+        return 64 * max(round(seconds * sample_rate / 64), 1)
     return 2 ** max(round(math.log2(seconds * sample_rate)), 2)
 
 

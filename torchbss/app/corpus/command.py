@@ -29,9 +29,9 @@ from .summary import summarise
 
 GPU_BATCH = 256.0  # seconds
 MOST_THREADS = 16  # Each holds a batch.
-ONLY_COPIED = (
-    "nothing was enhanced: every utterance has one usable channel or is too short, so it was only "
-    "copied. If each channel has a file of its own, say how they are named with --channel-pattern"
+NO_ARRAY = (
+    "nothing was enhanced by an array: every utterance has one usable channel or is too short. "
+    "If each channel has a file of its own, say how they are named with --channel-pattern"
 )
 
 
@@ -174,7 +174,7 @@ def _work(
             bar.update(len(records))
 
 
-def _only_copied(records: list[Any], config: dict[str, Any]) -> bool:
+def _had_no_array(records: list[Any], config: dict[str, Any]) -> bool:
     is_asked = config.get("dereverb") or "Passthrough" in str(config.get("separator"))
     flags = [{*record["flags"]} for record in records if record["status"] == "ok"]
     return bool(flags) and not is_asked and all(f & {"one_channel", "too_short"} for f in flags)
@@ -203,6 +203,6 @@ def _finish(
         names = destination.complete([record for record in records if record])
         shown = ", ".join(name for name in names if "/" not in name and ".txt" not in name.lower())
         print(f"Wrote {shown} to {destination.folder}.")
-        if _only_copied(records, destination.config):
-            raise ValueError(ONLY_COPIED)
+        if _had_no_array(records, destination.config):
+            raise ValueError(NO_ARRAY)
     return int(not all(record and record["status"] == "ok" for record in own))

@@ -27,6 +27,7 @@ class Case(NamedTuple):
     text: str | None
     reader: Reader | None = None  # closed; for its array's layout
     outputs: Tensor | None = None  # (source, sample), if they are given
+    dry: Tensor | None = None  # (talker, sample), each without the room
 
 
 def cases(
@@ -106,8 +107,12 @@ def _scene(path: Path, text: str | None, talkers: int) -> Case:
         with files.explained("read", path), np.load(path, allow_pickle=False) as scene:
             found: dict[str, Any] = dict(scene)
         images, rate = torch.from_numpy(found["images"]).float(), int(found["rate"])
+        dry = torch.from_numpy(found["dry"]).float()[:talkers] if "dry" in found else None
     except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} must hold images, (source, mic, sample), and rate") from error
     if images.ndim != 3 or len(images) < talkers or not images.isfinite().all():
         raise ValueError(f"{path} must hold {talkers} or more finite images, (source, mic, sample)")
-    return Case(images.sum(0), rate, images[:talkers], text or str(found.get("text", "")) or None)
+    if dry is not None and (dry.shape != (talkers, images.shape[2]) or not dry.isfinite().all()):
+        raise ValueError(f"dry in {path} must be finite, (talker, sample), and as long as images")
+    text = text or str(found.get("text", "")) or None
+    return Case(images.sum(0), rate, images[:talkers], text, dry=dry)

@@ -26,7 +26,7 @@ REPORT_LINE = re.compile(
     rb'\{"id": .*, "status": ("ok", .*"microphone": .*|"failed", "error": ".*"), "format": \d+\}\n'
 )
 FORMAT = 1
-COLUMNS = {"sdr": "SDR", "sir": "SIR", "snr_improvement": "SNRi"}
+COLUMNS = {"sdr": "SDR dB", "sir": "SIR dB", "snr_improvement": "SNRi dB", "stoi": "STOI %"}
 
 Results = dict[str, dict[str, Scores]]  # by id and method
 
@@ -131,7 +131,7 @@ def _ours(methods: dict[str, Scores]) -> Scores:
 
 
 def _heading(title: str) -> str:
-    return title + "".join(f"{name + ' dB':>9}" for name in COLUMNS.values()) + f"{'WER %':>9}"
+    return title + "".join(f"{name:>9}" for name in COLUMNS.values()) + f"{'WER %':>9}"
 
 
 def _row(title: str, each: Sequence[Scores]) -> str:

@@ -1,9 +1,11 @@
 """The scores of one case, for each method."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import fast_bss_eval
 import torch
+from pystoi import stoi
 from torch import Tensor
 
 from ...asr import Recogniser, word_errors
@@ -21,6 +23,7 @@ from .cases import Case
 
 RECOGNISER_RATE = 16000
 TAPS, CLAMP = 512, 60
+TOO_SHORT = 1e-5  # what pystoi then returns
 NO_NOISE = 1e-8  # of the mixture's power: what is left is rounding
 
 Scores = dict[str, Any]
@@ -84,10 +87,11 @@ def _ratios(case: Case, estimate: Estimate) -> tuple[Scores, int]:
     assert case.images is not None
     is_whole = case.images.shape[1] == len(case.wave)
     talkers = case.images[:, estimate.reference if is_whole else 0]
-    if not talkers.any(1).all():
-        raise ValueError("a reference is silent")
     noise = case.wave[estimate.reference] - talkers.sum(0)
     is_noisy = noise.square().sum() > NO_NOISE * talkers.square().sum()
+    talkers = talkers if case.dry is None else case.dry  # Late echoes then count as error.
+    if not talkers.any(1).all():
+        raise ValueError("a reference is silent")
     references = torch.cat([talkers, noise[None]]) if is_noisy else talkers
     sdr, sir = torch.stack([_against_each(references, y) for y in estimate.sources], 2)[
         :, : len(talkers)
@@ -95,6 +99,8 @@ def _ratios(case: Case, estimate: Estimate) -> tuple[Scores, int]:
     # One output alone is held to the first talker.
     wanted, outputs = best_pairs(sdr if len(estimate.sources) > 1 else sdr[:1])
     scores = {"sdr": sdr[wanted, outputs].mean(), "sir": sir[wanted, outputs].mean()}
+    pairs = zip(talkers[wanted], estimate.sources[outputs], strict=True)
+    scores["stoi"] = torch.tensor([_stoi(*pair, case.rate) for pair in pairs]).mean()
     if (
         is_whole
         and estimate.demix is not None
@@ -107,6 +113,14 @@ def _ratios(case: Case, estimate: Estimate) -> tuple[Scores, int]:
         )
         scores["snr_improvement"] = gains[range(len(wanted)), outputs].mean()
     return {key: round(float(v), 3) for key, v in scores.items() if v.isfinite()}, outputs[0]
+
+
+def _stoi(reference: Tensor, output: Tensor, rate: int) -> float:
+    """In per cent; NaN with under 0.4 s of speech, of which pystoi only warns."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = stoi(reference.double().numpy(), output.double().numpy(), rate)
+    return torch.nan if found == TOO_SHORT else 100 * found
 
 
 def _against_each(references: Tensor, output: Tensor) -> Tensor:

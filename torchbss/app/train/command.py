@@ -23,11 +23,13 @@ from ..._util.checks import check_count
 from ...cues import Activity
 from ...data import files
 from ...pipeline.frontend import FrontEnd
+from ...separators import SpeechExtractor
 from ..cluster import plugins
 from ..config import Settings, differences, explained, load
 from ..recogniser import recogniser_of
-from .data import Speech
+from .data import TrainingData
 from .module import Training
+from .prior import PriorTraining
 
 CONFIG, LAST, BEST, RESULT = "config.yaml", "last.ckpt", "best.ckpt", "front_end.pt"
 ELSEWHERE = "choose another --out"
@@ -66,7 +68,7 @@ def _fit(folder: Path, settings: Settings) -> None:
         print(f"Use it: torchbss enhance IN OUT --checkpoint {shlex.quote(str(folder / RESULT))}")
 
 
-def _modules(settings: Settings) -> tuple[Training, Speech]:
+def _modules(settings: Settings) -> tuple[Training, TrainingData]:
     config = settings.config
     rate = check_count(config["sample_rate"], "sample_rate", least=1000)
     if not isinstance(front := settings.make(rate), FrontEnd):
@@ -77,10 +79,12 @@ def _modules(settings: Settings) -> tuple[Training, Speech]:
     with explained():
         optimizer = instantiate(config["optimizer"], _partial_=True, _convert_="all")
     schedule = {key: config[key] for key in ("warm_up", "recogniser_lr")}
-    module = Training(front, optimizer, recogniser, settings.cue, **loss, **schedule)
-    data = Speech(
-        config["data"], rate, config["seed"], config["cue"]["mics"], recogniser is not None
-    )
+    kind = PriorTraining if (recipe := config.get("recipe")) else Training
+    if recipe and (recogniser is not None or not isinstance(front.separator, SpeechExtractor)):
+        raise ValueError("a recipe trains separator=speech, and takes no recogniser")
+    module = kind(front, optimizer, recogniser, settings.cue, **loss, **schedule)
+    mics, with_text = config["cue"]["mics"], recogniser is not None
+    data = TrainingData(config["data"], rate, config["seed"], mics, with_text, recipe)
     if loss["sdr"] and not data.has_references:
         raise ValueError("the SDR loss needs --references; with transcripts alone, use loss=ctc")
     if recogniser is not None:
@@ -102,9 +106,9 @@ def _trainer(folder: Path, settings: Settings) -> Trainer:
     if (
         options["strategy"] == "auto"
         and options["devices"] != 1
-        and "recogniser" in settings.config
+        and settings.config.keys() & {"recogniser", "recipe"}
     ):
-        # A recogniser may skip layers in training.
+        # A recogniser may skip layers in training, and one microphone needs no filter.
         options["strategy"] = "ddp_find_unused_parameters_true"
     saving: dict[str, Any] = {"enable_version_counter": False, "save_on_train_epoch_end": True}
     callbacks = [
@@ -137,6 +141,7 @@ class Summary(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         units = {"val_sdr": "SDR {:.2f} dB", "val_ctc": "CTC {:.3f}", "val_wer": "WER {:.1f} %"}
+        units |= {"val_spectra": "spectral error {:.2f} dB", "val_envelopes": "envelopes {:.3f}"}
         found = trainer.callback_metrics
         scores = ", ".join(text.format(found[key]) for key, text in units.items() if key in found)
         trainer.print(f"Step {trainer.global_step}, validation: {scores}", flush=True)

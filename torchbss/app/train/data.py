@@ -17,20 +17,23 @@ from ...data.corpus import open_corpus, paired
 from ...data.corpus.base import digest
 from ...data.scenes import SPEECH, TABLET, Stage
 from ...data.utterance import UNEVEN, Reader, Utterance
+from .everyday import Everyday
 from .examples import LONGEST, Mixtures, Simulation, Source, collate
 
 Keys = list[tuple[int, int]]
+Examples = Mixtures | Simulation | Everyday
 SORTED = 32  # Utterances are sorted by length within so many batches.
 VALIDATION = -1  # the epoch in its keys
 
 
-class Speech(LightningDataModule):
+class TrainingData(LightningDataModule):
     """Batches for `Training`. The trainer must reload them at every epoch, and leave them unsplit.
 
     Args:
         data: As in conf/train.yaml.
         mics: The simulated array, by default the CHiME tablet.
         with_text: Whether to give the transcripts that there are. Such utterances are not cropped.
+        recipe: The `mics` and `seconds` of `Everyday` scenes, to simulate those instead.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Speech(LightningDataModule):
         seed: int = 0,
         mics: Sequence[Sequence[float]] | None = None,
         with_text: bool = False,
+        recipe: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.options, self.seed, self.with_text = data, seed, with_text
@@ -53,9 +57,17 @@ class Speech(LightningDataModule):
             check_range(data["seconds"], "data.seconds", "[0.1, 120]"),
             seed,
         )
-        self.training: Mixtures | Simulation
-        self.validation: Mixtures | Simulation
-        if data["mixtures"]:
+        self.training: Examples
+        self.validation: Examples
+        if recipe is not None:
+            if data["mixtures"] or data["references"]:
+                raise ValueError("a recipe simulates its scenes: give --speech and --noise")
+            self.sources, noise = (self._sources(key, False) for key in ("speech", "noise"))
+            self.training, self.validation = (
+                Everyday(part, noise, sample_rate, seed, **recipe)
+                for part in self._split(self.sources)
+            )
+        elif data["mixtures"]:
             if data["speech"] or data["noise"]:
                 raise ValueError("give either mixtures, or speech and noise to simulate them from")
             self.sources = self._sources("mixtures", with_text, self._paths("references"))
@@ -77,7 +89,7 @@ class Speech(LightningDataModule):
 
     @property
     def has_references(self) -> bool:
-        return isinstance(self.training, Simulation) or bool(self.options["references"])
+        return not isinstance(self.training, Mixtures) or bool(self.options["references"])
 
     @property
     def fingerprint(self) -> str:
@@ -100,18 +112,21 @@ class Speech(LightningDataModule):
 
     def _loader(self, examples: Any, batches: list[Keys]) -> DataLoader:
         assert self.trainer is not None
+        if is_everyday := isinstance(examples, Everyday):  # No process then waits for another.
+            size = self.options["batch_size"] * self.trainer.world_size
+            examples = replace(examples, batch_size=size)
         return DataLoader(
             examples,
             batch_sampler=batches[self.trainer.global_rank :: self.trainer.world_size],
-            collate_fn=collate,
+            collate_fn=None if is_everyday else collate,
             num_workers=self.options["workers"],
             pin_memory=self.trainer.strategy.root_device.type == "cuda",
         )
 
-    def _batches(self, examples: Mixtures | Simulation, epoch: int, scenes: int) -> list[Keys]:
+    def _batches(self, examples: Examples, epoch: int, scenes: int) -> list[Keys]:
         """Mixtures go together if they have as many channels, and a like length."""
         size, chance = self.options["batch_size"], random.Random(f"{self.seed} {epoch}")
-        if isinstance(examples, Simulation):
+        if not isinstance(examples, Mixtures):
             return _cut([(epoch, index) for index in range(scenes)], size)
         alike, batches = defaultdict(list), []
         for index in chance.sample(range(len(examples)), len(examples)):

@@ -3,10 +3,10 @@
 An example depends only on its key, so a run is the same with any workers and after a resume.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from ...data import scenes
 from ...data.resampling import resample
 from ...data.utterance import Reader, Utterance
 
-KEPT_SECONDS, KEPT_FILES = 100, 128  # Short sources stay decoded.
+KEPT_SECONDS, KEPT_SAMPLES = 100, 1 << 30  # Short sources stay decoded, up to so much in all.
 LONGEST = 120  # seconds of an utterance that has to be taken whole
 GAINS = -6, 6  # dB, of a noise source
 
@@ -145,7 +145,7 @@ class Simulation:
         """All of its first channel, or so many samples from anywhere in it, at a random speed."""
         speed = chance.uniform(*self.speed)
         if source.seconds <= KEPT_SECONDS:
-            wave = _kept(source.utterance, self.rate)
+            wave = decoded(source, self.rate, chance)
         else:
             seconds = source.seconds if samples is None else speed * samples / self.rate
             start = chance.uniform(0, max(source.seconds - seconds, 0))
@@ -166,10 +166,29 @@ def _drawn(sources: Sequence[Source], count: int, chance: random.Random) -> list
     return chance.sample(sources, count)
 
 
-@lru_cache(maxsize=KEPT_FILES)
-def _kept(utterance: Utterance, rate: int) -> Tensor:
-    with Reader(utterance) as reader:
-        return resample(reader.read()[0].clone(), reader.rate, rate)
+def decoded(source: Source, rate: int, chance: random.Random) -> Tensor:
+    """Its first channel; of a long source, one of its parts."""
+    parts = math.ceil(source.seconds / KEPT_SECONDS)
+    return _KEPT.part(source, rate, chance.randrange(parts) if parts > 1 else 0, parts)
+
+
+class Kept:
+    """Decoded audio. Examples are drawn evenly, so dropping some for others would gain nothing."""
+
+    def __init__(self) -> None:
+        self.waves: dict[tuple, Tensor] = {}
+        self.room = KEPT_SAMPLES
+
+    def part(self, source: Source, rate: int, index: int, parts: int) -> Tensor:
+        if (wave := self.waves.get(key := (source.utterance, rate, index))) is None:
+            seconds = source.seconds / parts
+            wave = _read(source.utterance, rate, index * seconds, seconds)[0].clone()
+            if len(wave) <= self.room:
+                self.waves[key], self.room = wave, self.room - len(wave)
+        return wave
+
+
+_KEPT = Kept()
 
 
 def _read(utterance: Utterance, rate: int, start: float, seconds: float) -> Tensor:

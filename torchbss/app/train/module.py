@@ -30,6 +30,8 @@ class Training(LightningModule):
         recogniser_lr: The rate for a recogniser that is not frozen.
     """
 
+    has_own_loss = False
+
     def __init__(
         self,
         front_end: FrontEnd,
@@ -55,7 +57,7 @@ class Training(LightningModule):
             optimizer([torch.zeros(1, 1, requires_grad=True)])
         except TypeError as error:
             raise ValueError(f"optimizer: {error}; ~optimizer.NAME removes a setting") from error
-        if not (sdr or ctc):
+        if not (sdr or ctc or self.has_own_loss):
             raise ValueError("loss.sdr or loss.ctc must be above zero")
         if ctc and recogniser is None:
             raise ValueError("loss.ctc needs a recogniser, such as recogniser=wav2vec2")

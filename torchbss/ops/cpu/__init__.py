@@ -1,6 +1,6 @@
 """The CPU kernels behind the interface of `ops.passes`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..memory import empty
 from ..passes import Passes
-from . import kernels, ogive, openmp, power_law
+from . import kernels, ogive, openmp, past, power_law
 from .simd import FRAMES, LANES
 
 
@@ -109,6 +109,24 @@ class Kernels(Passes):
 
     def spread_forms(self, H: Tensor, weight: Tensor, Z: Tensor, total: Tensor) -> None:
         self._sum(kernels.spread_forms, H.flatten(3), weight.transpose(1, 3), Z, total)
+
+    def correlate_past(self, Y: Tensor, lags: Sequence[int], Z: Tensor) -> Tensor:
+        out = self._new(torch.complex64, self.bins, Y.shape[3], len(lags) * Z.shape[3])
+        self._launch(past.correlate, self.lengths, np.array(lags), Y, Z, out)
+        return out
+
+    def project_past(self, W: Tensor, lags: Sequence[int], Z: Tensor) -> Tensor:
+        Y = self._packed(W.shape[2])
+        self._launch(past.project, self.lengths, np.array(lags), W, Z, Y)
+        return Y
+
+    def regress(
+        self, weight: Tensor, ridge: Tensor, lags: Sequence[int], B: Tensor | None, Z: Tensor
+    ) -> Tensor:
+        out = self._new(torch.complex64, self.bins, Z.shape[3] + 1, ridge.shape[2])
+        given = weight.transpose(1, 3), ridge, out[:0] if B is None else B
+        self._launch(past.regress, self.lengths, np.array(lags), *given, Z, out)
+        return out
 
     def ogive_steps(
         self,

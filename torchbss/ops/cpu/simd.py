@@ -75,6 +75,11 @@ class Code:
     def read(self, array: ir.Value, index: ir.Value, size: int, parts: int) -> Parts:
         return [self.builder.load(p, align=4) for p in self.pointers(array, index, size, parts)]
 
+    def planes(self, array: ir.Value, index: ir.Value) -> Parts:
+        """The addresses of a tile's real and imaginary part, which the second axis tells apart."""
+        indices = (self.builder.insert_value(index, _INDEX(part), 1) for part in (0, 1))
+        return [self.pointers(array, each, SIZE, 1)[0] for each in indices]
+
     def join(self, vectors: Parts) -> ir.Value:
         """A power of two of vectors, end to end."""
         while len(vectors) > 1:
@@ -129,6 +134,27 @@ def load(_: Any, array: types.Array, index: Index) -> Any:
     """The tile array[index]: complex if three axes remain, real if two."""
     tile = Tile(array.ndim - len(index) - 1)
     return _lower(tile, (array, index), lambda code, a, i: code.read(a, i, SIZE, tile.parts))
+
+
+@intrinsic
+def window(_: Any, array: types.Array, index: Index) -> Any:
+    """The complex tile that starts at (row, 0, frame) of planes (row, 2, frame, LANES)."""
+
+    def body(code: Code, a: ir.Value, i: ir.Value) -> Parts:
+        return [code.builder.load(pointer, align=4) for pointer in code.planes(a, i)]
+
+    return _lower(COMPLEX, (array, index), body)
+
+
+@intrinsic
+def place(_: Any, array: types.Array, index: Index, tile: Tile) -> Any:
+    """The inverse of `window`."""
+
+    def body(code: Code, a: ir.Value, i: ir.Value, parts: Parts) -> None:
+        for pointer, part in zip(code.planes(a, i), parts, strict=True):
+            code.builder.store(part, pointer, align=4)
+
+    return _lower(types.void, (array, index, tile), body)
 
 
 @intrinsic

@@ -1,5 +1,7 @@
 """The Triton kernels behind the interface of `ops.passes`."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,14 +10,16 @@ from triton import cdiv, next_power_of_2
 
 from ..frames import valid
 from ..passes import Passes
-from ..plain import power_law
-from . import kernels, ogive
+from ..plain import ROUNDING, power_law, ridge_solve
+from . import kernels, ogive, past
 
 WARP = 32
 HELD = 36  # complex numbers per matrix that a thread keeps in registers
 HELD_WIDE = 24  # the same for sums in double precision
 HELD_FUSED = 24  # the same for the fused kernel, which keeps the frame as well
 PROGRAMS = 1024  # enough to fill a large card
+TILE = 8  # rows, columns or frames that a program over stacked frames holds for a warp of bins
+MOST_SOLVED = 64  # The solve of a larger prediction would not fit in registers.
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
@@ -36,6 +40,12 @@ def _matrices(W: Tensor) -> Tensor:
 
 def _weights(weight: Tensor) -> Tensor:
     return weight.detach().transpose(1, 3).contiguous()
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _on_device(device: torch.device, *lags: int) -> Tensor:
+    return torch.tensor(lags, dtype=torch.int32, device=device)
 
 
 def _group(rows: int, mics: int, held: int = HELD) -> int:
@@ -104,6 +114,52 @@ class Kernels(Passes):
         for a, g, w in zip(*(part.split(group, 2) for part in (A, weight, W)), strict=True):
             tensors = _matrices(a), _weights(g), _matrices(w), Z, total
             self._sweep(kernels.spread, tensors, w.shape[2], mics, group, POOLED=pooled)
+
+    def correlate_past(self, Y: Tensor, lags: Sequence[int], Z: Tensor) -> Tensor:
+        return self._stacked_sums(Y.contiguous(), None, Y.shape[2], lags, Z).movedim(-1, 1)
+
+    def project_past(self, W: Tensor, lags: Sequence[int], Z: Tensor) -> Tensor:
+        rows, group = W.shape[2], TILE // 2
+        Y = self._new(Z.dtype, self.frames, rows, self.bins)
+        if not self.dry:
+            programs = cdiv(self.frames, TILE) * cdiv(self.bins, WARP) * cdiv(rows, group)
+            tensors = _matrices(W), Z.contiguous(), Y, _on_device(Z.device, *lags), self.lengths
+            sizes = self.frames, self.bins, Z.shape[2], rows, len(lags)
+            tile = {"ROWS": group, "SPAN": TILE, "BLOCK": WARP}
+            launch(past.project_past, self.batch * programs, *tensors, *sizes, **tile)
+        return Y
+
+    def regress(
+        self, weight: Tensor, ridge: Tensor, lags: Sequence[int], B: Tensor | None, Z: Tensor
+    ) -> Tensor:
+        mics, size = Z.shape[2], ridge.shape[2]
+        out = self._new(Z.dtype, self.bins, mics + 1, size)
+        if self.dry:
+            return out
+        weight = _weights(weight.expand(-1, self.bins, -1, -1))
+        V = self._stacked_sums(Z, weight, size + mics, lags, Z)
+        if B is not None:
+            V[:, size:] = _matrices(B)
+        if size > MOST_SOLVED:
+            R, B = V.movedim(-1, 1).split([size, mics], 2)
+            return out.copy_(ridge_solve(R, B, ridge))
+        padded = next_power_of_2(size)
+        sizes = {"ROWS": next_power_of_2(mics), "SIZE": padded, "num_warps": max(padded // 8, 1)}
+        arguments = V, ridge.detach().contiguous(), out, self.bins, mics, size
+        launch(past.solve, self.batch * self.bins, *arguments, LOADING=ROUNDING[4], **sizes)
+        return out
+
+    def _stacked_sums(
+        self, Y: Tensor, weight: Tensor | None, rows: int, lags: Sequence[int], Z: Tensor
+    ) -> Tensor:
+        mics, size = Z.shape[2], len(lags) * Z.shape[2]
+        out = self._new(Z.dtype, rows, size, self.bins)
+        if not self.dry:
+            programs = self.batch * cdiv(self.bins, WARP) * cdiv(rows, TILE) * cdiv(size, TILE)
+            tensors = Y, Z.contiguous(), weight, out, _on_device(Z.device, *lags, 0), self.lengths
+            sizes = self.frames, self.bins, mics, rows, size
+            launch(past.correlate_past, programs, *tensors, *sizes, TILE=TILE, BLOCK=WARP)
+        return out
 
     def ogive_steps(
         self,

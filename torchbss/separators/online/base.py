@@ -17,7 +17,7 @@ from ..._util.eager import eager
 from ...cues import Cue, steering_of
 from ...linalg import abs2, dot, precise, unit
 from ...ops.scan import loop, scan
-from ...priors import Laplace, check_prior, coefficients_of
+from ...priors import Laplace, Speech, check_prior, coefficients_of
 from ...rules import Rate
 from ...stages.base import Stage
 from ...stages.status import Status
@@ -47,6 +47,8 @@ class OnlineSeparator(Stage):
         super().__init__()
         self.n_src = None if n_src is None else check_count(n_src, "n_src", least=1)
         self.prior = Laplace() if prior is None else check_prior(prior)
+        if isinstance(prior, Speech):
+            raise TypeError("priors.Speech looks ahead, so it needs a batch separator")
         self.reference = check_count(reference, "reference")
         self.masking = check_range(masking, "masking", "[0, 1]")
 

@@ -1,0 +1,3 @@
+_target_: torchbss.priors.Speech
+learn: false # whether to train its network
+pretrained: true

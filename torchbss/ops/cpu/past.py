@@ -1,0 +1,196 @@
+"""Passes over stacked frames, x̄(t) = [x(t − lag) for each lag], without ever stacking them.
+
+A task is one block of bins. It copies a stretch of frames at a time to planes, (row, 2, frame,
+LANES), which stay in the first cache and in which a tile may start at any frame.
+"""
+
+import numpy as np
+
+from ..plain import ROUNDING
+from .jit import inline, kernel, task
+from .layout import Array, aligned, to_tiles, weight
+from .simd import FRAMES, LANES, accumulate, broadcast, conj, load, place, store, window, zeros
+from .threads import parallel_for
+
+RUNS = 16  # in a stretch
+LOADING = ROUNDING[4]
+
+
+@task
+def _planes(rows: int, lags: Array) -> tuple[Array, int]:
+    """Room for a stretch and for all that the lags reach, and the runs of it that come before."""
+    before, after = -(-max(lags.max(), 0) // FRAMES), -(min(lags.min(), 0) // FRAMES)
+    return aligned((rows, 2, (before + RUNS + after) * FRAMES, LANES), np.float32), before
+
+
+@task
+def _copy(Z: Array, b: int, block: int, first: int, planes: Array) -> None:
+    for k in range(planes.shape[2] // FRAMES):
+        for m in range(Z.shape[3]):
+            if 0 <= first + k < Z.shape[1]:
+                place(planes, (m, 0, k * FRAMES), load(Z, (b, first + k, block, m)))
+            else:
+                place(planes, (m, 0, k * FRAMES), zeros())
+
+
+@inline
+def _dot(A: Array, i: int, start: int, B: Array, j: int, other: int, runs: int) -> Array:
+    """Σ a conj(b) along two rows of planes, as a tile that is still to be summed."""
+    total = zeros()
+    for k in range(runs):
+        a, b = window(A, (i, 0, start + k * FRAMES)), window(B, (j, 0, other + k * FRAMES))
+        total += a * conj(b)
+    return total
+
+
+@task
+def _correlate(k: int, lengths: Array, lags: Array, Y: Array, Z: Array, out: Array) -> None:
+    (b, block), rows, mics = divmod(k, Z.shape[2]), Y.shape[3], Z.shape[3]
+    sums, end = aligned((rows, len(lags) * mics, 2, LANES), np.float32), -(-lengths[b] // FRAMES)
+    (x, before), y = _planes(mics, lags), aligned((rows, 2, RUNS * FRAMES, LANES), np.float32)
+    for first in range(0, end, RUNS):
+        _copy(Z, b, block, first - before, x)
+        _copy(Y, b, block, first, y)
+        runs = min(RUNS, end - first)
+        for s, tap in np.ndindex(rows, len(lags)):
+            start = before * FRAMES - lags[tap]
+            for m in range(mics):
+                accumulate(sums, (s, tap * mics + m), _dot(y, s, 0, x, m, start, runs))
+    for f, s, n in np.ndindex(min(LANES, out.shape[1] - block * LANES), *sums.shape[:2]):
+        out[b, block * LANES + f, s, n] = complex(sums[s, n, 0, f], sums[s, n, 1, f])
+
+
+@task
+def _project(k: int, lengths: Array, lags: Array, W: Array, Z: Array, Y: Array) -> None:
+    (b, block), mics = divmod(k, Z.shape[2]), Z.shape[3]
+    x, before = _planes(mics, lags)
+    for first in range(0, Z.shape[1], RUNS):
+        _copy(Z, b, block, first - before, x)
+        for s in range(W.shape[2]):
+            for run in range(first, min(first + RUNS, Z.shape[1])):
+                y, now = zeros(), (before + run - first) * FRAMES
+                for tap in range(len(lags)):
+                    for m in range(mics):
+                        w = broadcast(W, (b, block, s, tap * mics + m))
+                        y += w * window(x, (m, 0, now - lags[tap]))
+                store(Y, (b, run, block, s), y)
+    for t in range(lengths[b], Z.shape[1] * FRAMES):
+        for s, part, f in np.ndindex(W.shape[2], 2, LANES):
+            Y[b, t // FRAMES, block, s, part, t % FRAMES, f] = 0
+
+
+@task
+def _covariance(length: int, lags: Array, G: Array, Z: Array, b: int, block: int, R: Array) -> None:
+    """Row i of R gets Σ g x̄ᵢ x̄ⱼ* for j ≤ i. Rows past those of x̄ are of the frame itself."""
+    mics, end, size = Z.shape[3], -(-length // FRAMES), R.shape[1]
+    x, before = _planes(mics, lags)
+    weights = aligned((RUNS, FRAMES, LANES), np.float32)
+    weighted = aligned((1, 2, RUNS * FRAMES, LANES), np.float32)
+    starts = np.full(len(R), before * FRAMES)
+    channels = np.arange(len(R)) % mics
+    for n in range(size):
+        starts[n] -= lags[n // mics]
+    for first in range(0, end, RUNS):
+        _copy(Z, b, block, first - before, x)
+        runs = min(RUNS, end - first)
+        for k in range(runs):
+            store(weights, (k,), weight(G, b, first + k, block, 0))
+        for t, f in np.ndindex(max((first + runs) * FRAMES - length, 0), LANES):
+            weights[runs - 1, FRAMES - 1 - t, f] = 0
+        for i in range(len(R)):
+            for k in range(runs):
+                tile = load(weights, (k,)) * window(x, (channels[i], 0, starts[i] + k * FRAMES))
+                place(weighted, (0, 0, k * FRAMES), tile)
+            for j in range(min(i + 1, size)):
+                accumulate(R, (i, j), _dot(weighted, 0, 0, x, channels[j], starts[j], runs))
+
+
+@inline
+def _eliminate(
+    rows: Array, i: int, j: int, by: Array, runs: tuple[int, int], pivots: Array, total: Array
+) -> None:
+    """rows[i, j] = (total[0] − Σₖ rows[i, k] conj(by[j, k])) · pivots[j]. total[1] is scratch."""
+    for f in range(LANES):
+        total[1, 0, f] = total[1, 1, f] = 0
+    start = runs[0] * FRAMES
+    accumulate(total, (1,), _dot(rows, i, start, by, j, start, runs[1] - runs[0]))
+    for f in range(LANES):
+        rows[i, 0, j, f] = (total[0, 0, f] - total[1, 0, f]) * pivots[j, f]
+        rows[i, 1, j, f] = (total[0, 1, f] - total[1, 1, f]) * pivots[j, f]
+
+
+@task
+def _forward(B: Array, first: int, end: int, L: Array, pivots: Array) -> None:
+    """These rows of L become those of B L⁻ᴴ. Among the first, that is Cholesky's method."""
+    total, size = aligned((2, 2, LANES), np.float32), len(pivots)
+    for i in range(first, end):
+        for j in range(min(i + 1, size)):
+            for f in range(LANES):
+                total[0, 0, f], total[0, 1, f] = B[i, j, 0, f], B[i, j, 1, f]
+            _eliminate(L, i, j, L, (0, -(-j // FRAMES)), pivots, total)
+        for f in range(LANES * (i < size)):  # The diagonal itself stays zero.
+            pivots[i, f] = L[i, 0, i, f] ** -0.5 if L[i, 0, i, f] > 0 else 0
+            L[i, 0, i, f] = L[i, 1, i, f] = 0
+
+
+@task
+def _regress(
+    k: int, lengths: Array, lags: Array, G: Array, ridge: Array, B: Array, Z: Array, out: Array
+) -> None:
+    (b, block), mics, size = divmod(k, Z.shape[2]), Z.shape[3], ridge.shape[2]
+    lanes, runs = min(LANES, out.shape[1] - block * LANES), -(-size // FRAMES)
+    R, last = aligned((size + mics + 1, size, 2, LANES), np.float32), size + mics
+    _covariance(lengths[b], lags, G, Z, b, block, R[: size if len(B) else last])
+    rounding = aligned((size, LANES), np.float32)
+    for f, n in np.ndindex(lanes, size):
+        rounding[n, f] = LOADING * R[n, n, 0, f]
+        R[n, n, 0, f] += rounding[n, f] + ridge[b, block * LANES + f, n]
+        for m in range(mics * (len(B) > 0)):
+            entry = B[b, block * LANES + f, m, n]
+            R[size + m, n, 0, f], R[size + m, n, 1, f] = entry.real, entry.imag
+
+    L = aligned((last + 1, 2, runs * FRAMES, LANES), np.float32)
+    pivots = aligned((size, LANES), np.float32)
+    pivots += 1
+    _forward(R, 0, last, L, pivots)
+    upper = aligned((size, 2, runs * FRAMES, LANES), np.float32)
+    for i in range(size):
+        for j in range(i):
+            for f in range(LANES):
+                upper[j, 0, i, f], upper[j, 1, i, f] = L[i, 0, j, f], -L[i, 1, j, f]
+    total = aligned((2, 2, LANES), np.float32)
+    for i in range(size, last):
+        for j in range(size - 1, -1, -1):
+            for f in range(LANES):
+                total[0, 0, f], total[0, 1, f] = L[i, 0, j, f], L[i, 1, j, f]
+            _eliminate(L, i, j, upper, (j // FRAMES, runs), pivots, total)
+            for f in range(LANES):
+                R[last, j, 0, f] += rounding[j, f] * L[i, 0, j, f]
+                R[last, j, 1, f] += rounding[j, f] * L[i, 1, j, f]
+    _forward(R, last, last + 1, L, pivots)
+    for f, m, n in np.ndindex(lanes, mics + 1, size):
+        out[b, block * LANES + f, m, n] = complex(L[size + m, 0, n, f], L[size + m, 1, n, f])
+
+
+@kernel
+def correlate(threads: int, lengths: Array, lags: Array, Y: Array, Z: Array, out: Array) -> None:
+    parallel_for(threads, len(Z) * Z.shape[2], _correlate, (lengths, lags, Y, Z, out))
+
+
+@kernel
+def project(threads: int, lengths: Array, lags: Array, W: Array, Z: Array, Y: Array) -> None:
+    parallel_for(threads, len(Z) * Z.shape[2], _project, (lengths, lags, to_tiles(W), Z, Y))
+
+
+@kernel
+def regress(
+    threads: int,
+    lengths: Array,
+    lags: Array,
+    G: Array,
+    ridge: Array,
+    B: Array,
+    Z: Array,
+    out: Array,
+) -> None:
+    parallel_for(threads, len(Z) * Z.shape[2], _regress, (lengths, lags, G, ridge, B, Z, out))

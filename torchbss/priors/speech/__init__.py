@@ -1,0 +1,110 @@
+"""The learned speech prior. README.md beside this file is the card of its weights."""
+
+from contextlib import nullcontext
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..._util.checks import check_flag
+from ..._util.eager import without_autocast
+from ...linalg import inverse
+from ...ops import cleared
+from .bands import bands_for
+from .network import SpeechNetwork
+from .verdict import Verdict
+
+WEIGHTS = Path(__file__).with_name("weights.npz")
+FLOOR, BLEND = 0.01, 0.6  # of the variance in a blind separator, as in `Smoothed`
+
+
+class Speech(nn.Module):
+    """A Gaussian whose variance, in each bin and frame, is the speech that a network hears there.
+
+    The shipped weights are frozen: they are not parameters, and no `state_dict` holds them.
+    Gradients flow through them to the input.
+
+    Args:
+        learn: Whether to train the network. Its weights are then parameters.
+        pretrained: Whether learning starts from the shipped weights, or from random ones.
+    """
+
+    ragged = needs_rate = True
+
+    def __init__(self, learn: bool = False, pretrained: bool = True) -> None:
+        super().__init__()
+        self.learn, self.pretrained = (
+            check_flag(learn, "learn"),
+            check_flag(pretrained, "pretrained"),
+        )
+        if not (learn or pretrained):
+            raise ValueError("pretrained=False leaves random weights, so it needs learn=True")
+        self.network = SpeechNetwork() if learn else None
+        if self.network is not None and pretrained:
+            self.network.load_state_dict(_stored())
+
+    def forward(
+        self, power: Tensor, *, lengths: Tensor | None = None, sample_rate: float | None = None
+    ) -> Tensor:
+        batch, _, sources, frames = power.shape
+        lengths = torch.full((batch,), frames, device=power.device) if lengths is None else lengths
+        lengths = lengths[:, None].expand(-1, sources).flatten()
+        P = cleared(power.permute(0, 2, 1, 3).flatten(0, 1), lengths).mT
+        talker = P * self.judge([P], lengths, torch.ones_like(lengths), sample_rate).gain().square()
+        count = lengths.clamp_min(1).view(-1, 1, 1)
+        near = talker * inverse(talker.sum(1, keepdim=True) / count) + FLOOR
+        whole = talker.mean(2, keepdim=True)
+        whole = whole * inverse(whole.sum(1, keepdim=True) / count) + FLOOR
+        weight = (-BLEND * near.log() - (1 - BLEND) * whole.log()).exp()
+        return weight.unflatten(0, (batch, sources)).permute(0, 3, 1, 2)
+
+    def clarity(self, power: Tensor, lengths: Tensor, sample_rate: float | None) -> Tensor:
+        """The ratio in dB of speech to all else, (batch,), from powers (batch, frame, freq).
+
+        It sums amplitudes, so that a few loud bins do not decide it.
+        """
+        gain = self.judge([power], lengths, torch.ones_like(lengths), sample_rate).gain()
+        speech, rest = ((share * power.sqrt()).sum((1, 2)) + 1e-10 for share in (gain, 1 - gain))
+        return 20 * (speech / rest).log10()
+
+    def judge(
+        self, powers: list[Tensor], lengths: Tensor, mics: Tensor, sample_rate: float | None
+    ) -> Verdict:
+        """From the first of the signals that `SpeechNetwork` takes, each (batch, frame, freq)."""
+        like = powers[0]
+        bands = bands_for(like.shape[2], sample_rate, like)
+        with without_autocast(like):
+            pooled = [bands.pool(power) for power in powers]
+            power = torch.stack(pooled + [torch.zeros_like(pooled[0])] * (3 - len(powers)), 1)
+            network = self.network or _shipped(like.dtype, like.device)
+            if network.gain.weight.dtype != like.dtype:
+                weights = {name: p.to(like.dtype) for name, p in network.named_parameters()}
+                return Verdict(functional_call(network, weights, (power, lengths, mics)), bands)
+            return Verdict(network(power, lengths, mics), bands)
+
+
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _shipped(dtype: torch.dtype, device: torch.device) -> SpeechNetwork:
+    """Frozen weights belong to no module, so they stay out of its parameters and its state."""
+    with _disable_current_modes() if torch.compiler.is_compiling() else nullcontext():
+        with torch.device("meta"):  # No random numbers are drawn.
+            network = SpeechNetwork().requires_grad_(False)
+        weights = {name: weight.to(device, dtype) for name, weight in _stored().items()}
+        network.load_state_dict(weights, assign=True)
+        return network
+
+
+def _stored() -> dict[str, Tensor]:
+    with np.load(WEIGHTS, allow_pickle=False) as arrays:
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def check_speech(prior: Speech | None) -> Speech:
+    if not isinstance(prior, Speech | None):
+        raise TypeError(f"prior must be a priors.Speech, got {prior!r}; FIVE takes any other")
+    return Speech() if prior is None else prior

@@ -1,0 +1,117 @@
+"""The network that knows speech. It sees powers only, so no array or polarity is new to it.
+
+A trunk reads whole spectra, two frames at a time, and looks a second to either side. A very small
+network, shared by all bands, then joins what the trunk says to the detail of each band and frame.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, layer_norm, pad, silu
+
+from ...linalg import inverse
+from ...ops import valid
+from .bands import BANDS
+
+WIDTH, GATED, TAPS = 192, 256, 5
+DILATIONS = 1, 2, 4, 8, 1, 2
+CONTEXT, HIDDEN = 4, 16  # values per band from the trunk, and the width of the shared network
+# What that network sees: (signal, frames later, bands higher).
+NEIGHBOURS = (
+    *((0, lag, 0) for lag in (-4, -2, -1, 0, 1, 2)),
+    *((signal, 0, band) for signal in (0, 1) for band in (-1, 1)),
+    *((signal, lag, 0) for signal in (1, 2) for lag in (-1, 0, 1)),
+)
+MOST_MICS, MOST_FRAMES = 8, 400  # It has seen no more, so it is not told of more.
+QUIET = 1e-7, 1e-4, 1e-2  # Each signal's powers under this share of its scale are not told apart.
+
+
+class Logits(NamedTuple):
+    gain: Tensor  # (batch, frame, band): of the talker's share of the output's amplitude
+    filters: Tensor  # (batch, 4, frame, band): blend, and prediction, noise and target weights
+    loading: Tensor  # (batch, 3, band): of the prediction's first tap, its others, and the filter
+    facts: Tensor  # (batch, 2): that there is speech, and that several talk at once
+
+
+class SpeechNetwork(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.frames, self.means = nn.Linear(3 * BANDS, WIDTH), nn.Linear(2 * BANDS + 2, WIDTH)
+        self.blocks = nn.ModuleList(map(Block, DILATIONS))
+        self.context = nn.Linear(WIDTH, CONTEXT * BANDS)
+        self.shared = nn.Linear(len(NEIGHBOURS) + CONTEXT, HIDDEN)
+        self.gain, self.filters = nn.Linear(HIDDEN, 1), nn.Linear(HIDDEN, 4)
+        self.loading, self.facts = nn.Linear(WIDTH, 3 * BANDS), nn.Linear(WIDTH, 2)
+        for parameter in (*self.filters.parameters(), *self.loading.parameters()):
+            nn.init.zeros_(parameter)
+
+    def forward(self, power: Tensor, lengths: Tensor, mics: Tensor) -> Logits:
+        """From `power`, (batch, 3, frame, band), with zero padding, of three signals:
+
+        a filter's output; what the filter rejects, on white data; and what it took out of the
+        reference microphone. `mics`, (batch,), counts the channels that the filter had.
+        """
+        batch, _, frames, _ = power.shape
+        levels, means = _levels(power)
+        sizes = torch.stack([mics.clamp(1, MOST_MICS), lengths.clamp(1, MOST_FRAMES)], 1)
+        sizes = sizes.to(power.dtype).log()
+        known = torch.cat([means, sizes - 1], 1)
+        padded = pad(levels, (1, 1, 4, 3))
+        pairs = padded[:, :, 4 : frames + 4 : 2, 1:-1] + padded[:, :, 5 : frames + 5 : 2, 1:-1]
+        h = self.frames(pairs.transpose(1, 2).flatten(2)) + self.means(known)[:, None]
+        inside = valid((lengths + 1) // 2, h.shape[1])[..., None].to(h.dtype)
+        share = (inside * inverse(inside.sum(1, keepdim=True))).mT
+        for block in self.blocks:
+            h = h + block(layer_norm(h, [WIDTH]) * inside, share)
+        h = layer_norm(h, [WIDTH])
+
+        context = self.context(h).unflatten(2, (CONTEXT, BANDS)).transpose(1, 2)
+        context = context.index_select(2, torch.arange(frames, device=h.device) // 2)
+        near = [
+            padded[:, s, None, 4 + t :, 1 + f :][..., :frames, :BANDS] for s, t, f in NEIGHBOURS
+        ]
+        own, shared = self.shared.weight.expand(batch, -1, -1).split(len(near), 2)
+        hidden = torch.baddbmm(self.shared.bias[:, None], own, torch.cat(near, 1).flatten(2))
+        hidden = hidden.baddbmm_(shared, context.flatten(2)).relu_()
+        weight = torch.cat([self.gain.weight, self.filters.weight]).expand(batch, -1, -1)
+        found = (weight @ hidden).view(batch, -1, frames, BANDS)
+        whole = (share @ h)[:, 0]
+        return Logits(
+            found[:, 0] + self.gain.bias + context[:, 0],
+            found[:, 1:] + self.filters.bias[:, None, None],
+            self.loading(whole).view(batch, 3, BANDS),
+            self.facts(whole),
+        )
+
+
+class Block(nn.Module):
+    """A dilated mix over time, the mean over time, and a gated linear layer."""
+
+    def __init__(self, dilation: int) -> None:
+        super().__init__()
+        self.dilation = dilation
+        self.taps = nn.Parameter(0.3 * torch.randn(WIDTH, TAPS) + (torch.arange(TAPS) == TAPS // 2))
+        self.mean = nn.Parameter(0.3 * torch.randn(WIDTH))
+        self.into, self.out_of = nn.Linear(WIDTH, 2 * GATED), nn.Linear(GATED, WIDTH)
+
+    def forward(self, h: Tensor, share: Tensor) -> Tensor:
+        """h is (batch, step, width), and `share`, (batch, 1, step), takes its mean."""
+        image, reach = h[:, None].permute(0, 3, 1, 2), (0, self.dilation * (TAPS // 2))
+        near = conv2d(image, self.taps[:, None, None], None, 1, reach, (1, self.dilation), WIDTH)
+        gate, value = self.into(near[:, :, 0].mT + self.mean * (share @ h)).chunk(2, 2)
+        return self.out_of(silu(gate) * value)
+
+
+def _levels(power: Tensor) -> tuple[Tensor, Tensor]:
+    """Logarithms that no gain or equaliser changes, and the mean spectra that they leave out."""
+    output, rejected, removed = power.unbind(1)
+    sounding = (output.sum(2, keepdim=True) > 0).to(power.dtype)  # Digital silence says nothing.
+    share = (sounding * inverse(sounding.sum(1, keepdim=True))).mT
+    scale = inverse((share @ output).mean(2, keepdim=True))
+    output, rejected = (output * scale + QUIET[0]).log(), (rejected + QUIET[1]).log()
+    usual, usually_rejected = share @ output, share @ rejected
+    removed = (removed * (scale * (-usual).exp() / QUIET[2]) + 1).log()
+    levels = torch.stack([output - usual, rejected - usually_rejected, removed / 2], 1)
+    means = torch.cat([usual + 5, usually_rejected + 5], 2)[:, 0]
+    return levels * (sounding[:, None] / 3), means / 4

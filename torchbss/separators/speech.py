@@ -1,0 +1,201 @@
+"""Independent vector extraction guided by the speech prior, solved together with dereverberation.
+
+Each iteration asks the prior about the last output y, for three weights per bin and frame. Then
+
+    G = argmin Σ p |x − G x̃|²      z = x − G x̃      w = argmax Σ s |wᴴz|² / Σ n |wᴴz|²
+
+where x̃ holds earlier frames. With p = n = 1 / λ, for the talker's power λ, these two steps are the
+convolutional beamformer WPD (Nakatani and Kinoshita, 2019); with s = 1, the second is FIVE's.
+The talker's mixing vector is a = Σ s z y*, and w is scaled so that wᴴa is a's reference entry.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from .._util.checks import check_range
+from .._util.eager import maybe, worth_doing
+from ..functional import Filters
+from ..functional.solves import inverse_iteration, mean_diagonal, reference_gains
+from ..linalg import TINY, abs2, dot, identity_like, inverse, norm2, pack_hermitian, unfold, unit
+from ..ops import Frames
+from ..ops.scan import each_bin
+from ..priors.speech import Speech, check_speech
+from ..stages import Mixture
+from ..stages.base import Choice, call, chosen
+from ..stages.screening import Clarity
+from ..stages.speech import LEAST_GAIN, Judged, Listener, SpeechPostFilter, by_bin, by_frame
+from ..stages.status import Status
+from .base import Separator, postfiltered
+from .fit import Fit
+from .five import FIVE
+
+WEIGHTS, MOST_TAPS = 28, 10  # of the prediction; its weights are taps times microphones
+# What the prior's loadings multiply, in frames' worth of data.
+FIRST_RIDGE, RIDGE_PER_LAG, LOADING = 3.0, 0.15, 0.003
+
+BLIND = FIVE()
+
+
+class Round(NamedTuple):
+    estimate: Judged
+    row: Tensor  # wᴴ on the white data, (batch, freq, 1, mic)
+    direction: Tensor  # aᴴ, likewise, with a norm of one
+    prediction: Tensor | None  # [I, −G]
+
+
+class SpeechExtractor(Separator):
+    """Extract the loudest talker, (batch, freq, mic, frame) to (batch, freq, 1, frame).
+
+    It takes out noise and late echoes, needs no geometry, and takes every cue. It was trained on
+    frames of 64 ms with a hop of 16 ms.
+
+    Args:
+        n_iter: The number of times that the filter is solved. With none, the post-filter is all.
+        prior: `priors.Speech()` by default; `priors.Speech(learn=True)` to train it.
+        least_gain: The floor of the post-filter. Lower takes out more noise, but recognisers mind.
+
+    `Separator` describes the other arguments.
+    """
+
+    frame_seconds, wants_scaling, wants_postfilter = 0.064, False, True
+    always_postfilters = wants_exact_frames = True
+    prior: Speech
+
+    def __init__(
+        self,
+        n_iter: int = 2,
+        *,
+        prior: Speech | None = None,
+        least_gain: float = LEAST_GAIN,
+        reference: int | None = None,
+        screen: Choice = True,
+    ) -> None:
+        super().__init__(n_iter, None, check_speech(prior), None, reference, screen=screen)
+        self.least_gain = check_range(least_gain, "least_gain", "[0, 1]")
+
+    def sources(self, mics: int) -> int:
+        return 1
+
+    def rounds(self, listener: Listener, start: Tensor | None = None) -> Iterator[Round]:
+        """The reference microphone or a `start` on the white data, and then each iteration."""
+        mixture, image, u = listener.mixture, listener.image, listener.mixture.frames
+        row = image if start is None else start * reference_gains(start, start, image)
+        x = listener.reference if start is None else by_frame(u.project(row).spectra())
+        estimate = listener.hear(x, None, u, v := unit(row))
+        yield Round(estimate, row, v, None)
+        if u.channels == 1:
+            return
+
+        alone = ((listener.mics < 2) | Status.TOO_SHORT.is_set(mixture.status)).view(-1, 1, 1, 1)
+        crowded = estimate.verdict.crowded().view_as(alone) & (start is None)
+        D = mixture.whiten  # The loading is hiss in proportion to each channel's own power.
+        hiss = pack_hermitian((D * norm2(mixture.colour).mT @ D.mH).to(u.dtype))
+        hiss = hiss * (LOADING * u.inverse_length.real)
+        for left in reversed(range(self.n_iter)):
+            past, noise, target = estimate.verdict.weights(estimate.power, u.lengths)
+            first, later, loading = estimate.verdict.loadings().unbind(1)
+            if mixture.absence is not None:
+                absence = by_frame(mixture.absence[:, :, :1])
+                noise, target = noise * absence, target * inverse(absence)
+            prediction, z = _dereverberated(listener, past, first, later, alone, is_last=not left)
+
+            V = z.covariances(torch.stack([noise, target], 2).transpose(1, 3))
+            v, load = v.detach() if listener.truncate else v, loading[..., None, None] * hiss
+            v, w, a = _beamformer(v, V, listener.inverse_power, load, image)
+            if left and not listener.truncate and maybe(crowded):
+                # Of talkers who are equally loud, the prior may favour another in each band.
+                # Independence ties the bands to one of them.
+                own = replace(mixture, starts=a.to(D.dtype) @ D)
+                blind = unit(mixture.white(cast(Tensor, BLIND.filters(own))).to(u.dtype))
+                w = torch.where(crowded, blind * reference_gains(blind, blind, image), w)
+                a = torch.where(crowded, blind, a)
+            w = torch.where(alone, row, w)
+            estimate = listener.hear(by_frame(z.project(w).spectra()), x, z, a)
+            yield Round(estimate, w, a, prediction)
+
+    def _clarity(self, sample_rate: float | None) -> Clarity:
+        return partial(self.prior.clarity, sample_rate=sample_rate)
+
+    def _fit(
+        self,
+        mixture: Mixture,
+        scaling: nn.Module | None,
+        after: Choice,
+        settings: tuple,
+        keep: bool,
+    ) -> Fit:
+        if keep:
+            raise ValueError("SpeechExtractor keeps no history; FIVE does")
+        start, dtype = None, mixture.frames.dtype
+        if mixture.is_aimed and mixture.frames.channels > 1:  # A blind filter makes them loudest.
+            mixture.choose_references(blind := cast(Tensor, BLIND.filters(mixture)))
+            start = mixture.white(blind).to(dtype)
+        listener = Listener(self.prior, mixture)
+        rounds = self.rounds(listener, start)
+        last = next(rounds)
+        first, count = last.estimate.verdict, 0
+        for found in rounds:
+            last, count = found, count + 1
+        if not mixture.is_aimed:
+            mixture.status = mixture.status | listener.flags(first, last.estimate)
+
+        W, mixing = _on_microphones(last, listener)
+        is_done, y = after is True and scaling is None, last.estimate.output
+        Y = by_bin(last.estimate.finished(listener.reference, self.least_gain) if is_done else y)
+        copied = (Status.TOO_SHORT | Status.NO_SPEECH).is_set(mixture.status).view(-1, 1, 1, 1)
+        if worth_doing(copied):
+            reference = pad(mixture.selector.to(dtype), (0, W.weights.shape[3] - mixing.shape[2]))
+            W = replace(W, weights=torch.where(copied, reference, W.weights))
+            Y = torch.where(copied, by_bin(listener.reference), Y)
+        Y = Y * listener.scale
+        if scaling is not None:
+            W = call(scaling, W, mixture)
+            Y = mixture.apply(W)
+        fit = self._as_fit(mixture, Y, W, mixing, torch.full_like(mixture.status, count))
+        postfilter = (
+            None if is_done else chosen(after, SpeechPostFilter(self.prior, self.least_gain))
+        )
+        return postfiltered(fit, mixture, postfilter)
+
+
+def _dereverberated(
+    listener: Listener, weight: Tensor, first: Tensor, later: Tensor, skip: Tensor, is_last: bool
+) -> tuple[Tensor, Frames]:
+    """[I, −G] and z, given the prior's factors on the ridge of the first tap and of later ones."""
+    u = listener.mixture.frames
+    # Earlier iterations only serve the prior, for which half of the taps will do.
+    taps = min(round(WEIGHTS / u.channels), MOST_TAPS) // (1 if is_last else 2)
+    lags = range(1, 1 + max(taps, 1 + is_last))
+    ridge = torch.stack([FIRST_RIDGE * first, *(RIDGE_PER_LAG * k * later for k in lags[1:])], 2)
+    ridge = ridge * (weight * listener.mean_power).sum(1)[..., None]
+    G = u.regress(by_bin(weight), ridge.repeat_interleave(u.channels, 2), lags)[0]
+    eye = identity_like(listener.image).expand(*G.shape[:2], -1, -1)
+    prediction = torch.cat([eye, torch.where(skip, 0, -G)], 3)
+    return prediction, u.project_past(prediction, [0, *lags])
+
+
+@each_bin
+def _beamformer(v: Tensor, V: Tensor, scale: Tensor, hiss: Tensor, image: Tensor) -> tuple:
+    """From a start and the packed covariances of noise and target: w as a unit row, wᴴ, and aᴴ."""
+    noise, target = scale * V[:, :, 0], unfold(scale * V[:, :, 1])
+    v = inverse_iteration(v, noise + mean_diagonal(noise) * hiss, target)
+    a = v @ target
+    return v, v * (dot(image, a) / (dot(a, v).real + TINY)), a * (norm2(a) + TINY**2).rsqrt()
+
+
+def _on_microphones(found: Round, listener: Listener) -> tuple[Filters, Tensor]:
+    """The filter, and the mixing vector with a one at the reference."""
+    mixture, dtype = listener.mixture, found.row.dtype
+    row = found.row if found.prediction is None else found.row @ found.prediction
+    taps = row.unflatten(3, (-1, mixture.frames.channels))[:, :, 0].to(mixture.whiten.dtype)
+    weights = (taps @ mixture.whiten * (mixture.level * listener.scale)).to(dtype)
+    a = found.direction.to(mixture.colour.dtype)
+    entry = dot(mixture.image, a)
+    mixing = mixture.colour @ a.mH * (entry.conj() * inverse(abs2(entry)))
+    return Filters(weights.flatten(2)[:, :, None], range(taps.shape[2])), mixing.to(dtype)

@@ -1,0 +1,35 @@
+"""A channel's polarity against the reference, and the reference of each source."""
+
+import torch
+from torch import Tensor
+
+from ..linalg import abs2, diagonal, inverse_root, unit
+
+LOW = 350.0  # Hz, below which an array's microphones are in phase
+OPPOSED = -0.3  # the coherence there from which a channel is inverted
+OWN, FAINT = 0.3, 0.05  # see `clearest`
+
+
+def polarity(C: Tensor, selector: Tensor, sample_rate: float | None) -> Tensor:
+    """−1 for the channels that are wired the other way round than the selected one, else 1."""
+    end = 1 + int(2 * LOW / (sample_rate or 16000) * (C.shape[1] - 1))
+    C = C[:, 1:end].detach()
+    scale = inverse_root(diagonal(C))[:, :, None]
+    coherence = (selector.mT * C * scale * scale.mT).real.sum(2).sum(1) / max(end - 1, 1)
+    return torch.where(coherence < OPPOSED, -1, 1)
+
+
+def clearest(
+    rows: Tensor, colour: Tensor, emphasis: Tensor, usable: Tensor, usual: Tensor
+) -> Tensor:
+    """The reference of each output of filters on white data, (batch, source).
+
+    It is the `usual` one, (batch,), unless the output is the share `OWN` of what another microphone
+    hears, and only `FAINT` times that share of what the usual one does.
+    """
+    alike = abs2(unit(rows.detach()) @ unit(colour.detach()).mH)
+    shares = (emphasis * alike).mean(1) * usable[:, None]
+    usual = usual[:, None].expand(-1, rows.shape[2])
+    most, best = shares.max(2)
+    moved = (most > OWN) & (shares.gather(2, usual[..., None])[..., 0] < FAINT * most)
+    return torch.where(moved, best, usual)

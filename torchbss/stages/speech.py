@@ -1,0 +1,136 @@
+"""The speech prior at work on a mixture, and the post-filter that it gives."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._util.checks import check_range
+from .._util.eager import maybe, worth_doing
+from ..linalg import TINY, inverse, inverse_root, norm2, unit
+from ..ops import Frames
+from ..priors.speech import Speech, check_speech
+from ..priors.speech.verdict import Verdict
+from .base import Stage
+from .mixture import Mixture
+from .status import Status
+
+LEAST_GAIN = 0.25
+CLEAN = -22.0, -18.0  # dB of change, from leaving the reference alone to changing it fully
+RIVAL = -5.5  # dB of clarity, which a second talker has and babble has not
+
+
+class Judged(NamedTuple):
+    """An output and what the prior makes of it. Spectra are (batch, frame, freq), near one."""
+
+    output: Tensor
+    power: Tensor
+    removed: Tensor | None  # the reference less the output
+    verdict: Verdict
+
+    def filtered(self) -> Tensor:
+        return self.verdict.filtered(self.output, self.removed)
+
+    def finished(self, x: Tensor, least_gain: float) -> Tensor:
+        """`filtered`, with a share of the output left in.
+
+        It fades to the reference x if it differs from that by no more than the network's errors.
+        """
+        y = torch.add((1 - least_gain) * self.filtered(), self.output, alpha=least_gain)
+        change = 10 * ((_power(y - x).sum((1, 2)) + TINY) / (_power(x).sum((1, 2)) + TINY)).log10()
+        kept = ((change - CLEAN[0]) / (CLEAN[1] - CLEAN[0])).clamp(0, 1)[:, None, None]
+        return x + kept * (y - x) if worth_doing(kept < 1) else y
+
+
+class Listener:
+    """Lets the prior hear outputs beside the rest of a mixture, at a level that cannot overflow.
+
+    Attributes:
+        scale: The reference microphone's amplitude, (batch, 1, 1, 1), which outputs are divided by.
+        image: The filter on the mixture's `frames` that gives that microphone, so divided.
+        mics: The number of channels that add something, (batch,).
+    """
+
+    def __init__(self, prior: Speech, mixture: Mixture, truncate: bool = False) -> None:
+        self.prior, self.mixture, self.truncate = prior, mixture, truncate
+        dtype, power = mixture.frames.dtype, norm2(mixture.image).mean(1, keepdim=True)
+        gain, inverse_scale = inverse(mixture.level), inverse_root(power)
+        self.scale = (power * inverse_scale).to(dtype.to_real())
+        self.image = (mixture.image * (inverse_scale * gain)).to(dtype)
+        self.mics = (norm2(mixture.whiten) > 0).sum(2).amax(1)[:, 0]
+        self.inverse_power = gain.square().to(dtype.to_real())
+        others = (self.mics - 1).view(-1, 1, 1, 1).to(dtype.to_real())
+        self._per_channel = by_frame(self.inverse_power * inverse(others))
+
+    @cached_property
+    def reference(self) -> Tensor:
+        """What `image` gives, (batch, frame, freq)."""
+        return by_frame(self.mixture.frames.project(self.image).spectra())
+
+    @cached_property
+    def mean_power(self) -> Tensor:
+        """Of the `frames` over their channels, and divided by their length; like `reference`."""
+        frames, mics = self.mixture.frames, self.mics.clamp_min(1).view(-1, 1, 1, 1)
+        return by_frame(frames.energy() * (frames.inverse_length.real / mics))
+
+    @torch.no_grad()
+    def flags(self, first: Verdict, last: Judged) -> Tensor:
+        """`NO_SPEECH`, or `SEVERAL_TALKERS` if what the filter took out is speech too."""
+        lengths, rate = self.mixture.lengths, self.mixture.sample_rate
+        speaks = last.verdict.speaks(lengths)
+        status = Status.NO_SPEECH.where(~speaks)
+        if last.removed is not None and maybe(crowded := first.crowded() & speaks):
+            is_speech = self.prior.clarity(_power(last.removed), lengths, rate) > RIVAL
+            status = status | Status.SEVERAL_TALKERS.where(crowded & is_speech)
+        unheard = Status.SILENT | Status.NONFINITE | Status.TOO_SHORT
+        return status * ~unheard.is_set(self.mixture.status)
+
+    def hear(self, y: Tensor, x: Tensor | None, frames: Frames, direction: Tensor) -> Judged:
+        """For an output y of the `frames`, in which the talker has a unit `direction`.
+
+        x is the reference, unless y is that itself.
+        """
+        removed = None if x is None else x - y
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.truncate):
+            rest = by_frame(frames.energy() - frames.power(direction, pooled=False))
+            powers = [_power(y), rest.clamp_min(0) * self._per_channel]
+            powers += [] if removed is None else [_power(removed)]
+        verdict = self.prior.judge(powers, frames.lengths, self.mics, self.mixture.sample_rate)
+        return Judged(y, powers[0], removed, verdict)
+
+
+class SpeechPostFilter(Stage):
+    """Give outputs (batch, freq, source, frame) the gains that the speech prior finds for them.
+
+    Args:
+        prior: `priors.Speech()` by default.
+        least_gain: Lower takes out more noise, but recognisers mind the holes.
+    """
+
+    def __init__(self, prior: Speech | None = None, least_gain: float = LEAST_GAIN) -> None:
+        super().__init__()
+        self.prior = check_speech(prior)
+        self.least_gain = check_range(least_gain, "least_gain", "[0, 1]")
+
+    def forward(self, Y: Tensor, mixture: Mixture) -> Tensor:
+        listener, frames = Listener(self.prior, mixture), mixture.frames
+        x = listener.reference
+        mixing = mixture.whiten @ mixture.mixing_of(Y).to(mixture.whiten.dtype)
+        pairs = (Y * inverse(listener.scale)).split(1, 2), unit(mixing.mH).split(1, 2)
+        each = (listener.hear(by_frame(y), x, frames, a) for y, a in zip(*pairs, strict=True))
+        filtered = [by_bin(found.finished(x, self.least_gain)) for found in each]
+        return torch.cat(filtered, 2) * listener.scale
+
+
+def by_frame(values: Tensor) -> Tensor:
+    """(batch, freq, 1, frame) as (batch, frame, freq), which is how the kernels lay it out."""
+    return values[:, :, 0].mT
+
+
+def by_bin(values: Tensor) -> Tensor:
+    return values.mT[:, :, None]
+
+
+def _power(y: Tensor) -> Tensor:
+    return torch.addcmul(y.real.square(), y.imag, y.imag)
