@@ -97,7 +97,7 @@ def test_a_stream_goes_on_from_block_to_block(images, capsys):
 def test_a_peak_in_the_last_block_sets_one_gain_for_all(images, capsys):
     wave = images[0, :1].expand(3, -1).clone()
     wave[:, -RATE:] *= 100
-    y = through(capsys, "enhance", wave, "output.rate=6000")
+    y = through(capsys, "enhance", wave, "separator=five", "output.rate=6000")
     expected = resample(wave[:1], RATE, 6000)
     assert_close(y, 0.99 * expected / expected.abs().max(), 0.02)
     assert y.abs().max() < 1

@@ -192,7 +192,7 @@ def test_the_default_front_end_exports_for_any_batch_and_length():
         torch.testing.assert_close(exported(part), front(part), equal_nan=True, atol=1e-4, rtol=0)
 
     x = wave[:1].clone().requires_grad_()
-    assert_close(*(torch.autograd.grad(f(x).square().sum(), x)[0] for f in (exported, front)), 5e-2)
+    assert_close(*(torch.autograd.grad(f(x).square().sum(), x)[0] for f in (exported, front)), 1e-2)
 
 
 def test_an_exported_program_loads_in_another_process(tmp_path):

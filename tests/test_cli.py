@@ -47,7 +47,7 @@ def refusal(capsys, *arguments):
 
 
 def test_gives_what_the_module_does_through_the_kernels(wave):
-    with mock.patch.object(cpu.kernels, "covariances", wraps=cpu.kernels.covariances) as steps:
+    with mock.patch.object(cpu.past, "regress", wraps=cpu.past.regress) as steps:
         output = enhance("in.wav", "out.wav", "device=cpu")
     assert steps.call_count == SpeechExtractor().n_iter
     assert_close(output, FrontEnd()(wave[None])[0, 0], 1e-3)
@@ -112,10 +112,10 @@ def test_oracle_takes_the_target(wave, images):
 )
 def test_files_as_people_save_them(wave, name, kind, subtype, written):
     soundfile.write(name, wave.T, 44100, subtype, format=kind)
-    output = enhance(name, f"new/{name}.wav")
+    output = enhance(name, f"new/{name}.wav", "separator=five")
     info = soundfile.info(f"new/{name}.wav")
     assert (info.samplerate, info.subtype, info.channels) == (44100, written, 1)
-    assert_close(output, FrontEnd(sample_rate=44100)(wave[None])[0, 0], 0.05)
+    assert_close(output, FrontEnd(FIVE(), 44100)(wave[None])[0, 0], 0.05)
 
 
 def test_a_file_recorded_through_a_pipe_is_not_truncated(wave, tmp_path):

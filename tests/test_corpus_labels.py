@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_corpus_formats import RATE, WAVE, check, enhance, save, table
 
-from torchbss import FrontEnd
+from torchbss import FIVE, FrontEnd
 from torchbss.data.corpus import cut_into_turns, open_corpus, paired
 from torchbss.data.utterance import Reader
 
@@ -61,7 +61,7 @@ def test_channel_files_of_uneven_length(here, capsys):
     enhance(capsys, "wav.scp")
     check("out/audio/middle.wav", WAVE[:3, 2000:10000])
     whole = soundfile.read("out/audio/whole.wav")[0]
-    assert_close(whole[:13600], FrontEnd(sample_rate=RATE)(WAVE[None, :3, :13600])[0, 0], 5e-3)
+    assert_close(whole[:13600], FrontEnd(FIVE(), RATE)(WAVE[None, :3, :13600])[0, 0], 5e-3)
     assert len(whole) == 16000
 
 

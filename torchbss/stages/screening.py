@@ -26,7 +26,6 @@ CLEARER = 8.0  # dB by which the second must then be clearer
 AUDIBLE, CLOSE = -17.0, 12.0  # the least dB of clarity for that; the second if it looks broken
 
 
-@torch.no_grad()
 def screen_channels(
     found: Channels, screen: nn.Module, X: Tensor, lengths: Tensor, clarity: Clarity | None
 ) -> Tensor:
@@ -34,6 +33,16 @@ def screen_channels(
 
     Those stay in use, since they tell of the noise, but none of them becomes the reference.
     """
+    processed, deaf = _sorted_out(found, screen, X, lengths, clarity)
+    found.leave_out(processed)  # The new whitening must have its gradient.
+    return deaf
+
+
+@torch.no_grad()
+def _sorted_out(
+    found: Channels, screen: nn.Module, X: Tensor, lengths: Tensor, clarity: Clarity | None
+) -> tuple[Tensor, Tensor]:
+    """Mark the broken channels, and return the processed and the deaf ones."""
     is_ours, loudness = isinstance(screen, FaultDetector), Loudness.of(found)
     found.mark_broken(call(screen, X, lengths, *[found] * is_ours))
     live, lengths = found.live & ~found.broken, found.frames.lengths
@@ -49,8 +58,7 @@ def screen_channels(
         clearer, others = _clearer(X, lengths, loudness, live & ~deaf, least, clarity)
         found.broken = found.broken & ~clearer
         deaf = (deaf | others) & ~clearer
-    found.leave_out(processed)
-    return deaf
+    return processed, deaf
 
 
 def _steady(loudness: Loudness, live: Tensor, bins: int) -> Tensor:
