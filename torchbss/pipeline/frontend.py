@@ -55,13 +55,10 @@ class FrontEnd(nn.Module):
         remove_offset: Choice = True,
     ) -> None:
         super().__init__()
-        separator = (
-            SpeechExtractor()
-            if separator is None
-            else Passthrough()
-            if separator is False
-            else separator
-        )
+        if separator is None:
+            separator = SpeechExtractor()
+        elif separator is False:
+            separator = Passthrough()
         if not isinstance(separator, nn.Module) or isinstance(
             unwrapped(separator), OnlineSeparator
         ):

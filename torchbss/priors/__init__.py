@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._util.checks import check_broadcast, check_count, check_flag, check_range
+from .._util.eager import without_autocast
 from .._util.learned import Learned, Setting, current, hold_positive
 from .._util.smoothing import smooth
 from ..ops import Frames, power_law
@@ -125,7 +126,7 @@ class LowRank(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         # (batch, source, frame, freq), so that bins stay innermost in memory.
         P = (power / power.mean(3, keepdim=True) + self.floor).permute(0, 2, 3, 1).contiguous()
-        with torch.autocast(P.device.type, enabled=False):
+        with without_autocast(P):
             if spectra is None or gains is None:
                 spectra, gains = self._start(P)
             # Multiplicative updates that lower the Itakura-Saito divergence.

@@ -41,6 +41,7 @@ from .loop import Iteration, iterate
 # Two channels that have nothing in common may be two talkers, one to a channel.
 SCREEN_FOR_ONE, SCREEN_FOR_SEVERAL = FaultDetector(2), FaultDetector(3)
 SCALING, POSTFILTER = ProjectionBack(), WienerPostFilter()
+COPIED = Status.TOO_SHORT | Status.DIVERGED | Status.NO_SPEECH  # Such items get the reference.
 
 
 class Separator(Stage):
@@ -204,10 +205,10 @@ class Separator(Stage):
         total = getattr(path[-1], "weights", path[-1]).detach().flatten(1).sum(1)
         mixture.status = mixture.status | Status.DIVERGED.where(~total.isfinite())
         if scaling is not None and isinstance(path[-1], Tensor):
-            mixture.choose_references(_or_reference(path[-1], mixture))
+            mixture.choose_references(or_reference(path[-1], mixture))
 
         def scaled(W: Tensor | Filters) -> Any:
-            W = _or_reference(W, mixture)
+            W = or_reference(W, mixture)
             return W if scaling is None else _checked(call(scaling, W, mixture), mixture)
 
         W, dtype = scaled(path[-1]), mixture.frames.dtype
@@ -259,9 +260,9 @@ def _checked(W: Tensor | Filters, mixture: Mixture) -> Any:
     return check_filters(W, *mixture.spectra.shape[:3])
 
 
-def _or_reference(W: Tensor | Filters, mixture: Mixture) -> Any:
+def or_reference(W: Tensor | Filters, mixture: Mixture) -> Any:
     """For failed items, filters that give the reference microphone and then silence."""
-    if not worth_doing(failed := (Status.TOO_SHORT | Status.DIVERGED).is_set(mixture.status)):
+    if not worth_doing(failed := COPIED.is_set(mixture.status)):
         return W
     weights = W.weights if isinstance(W, Filters) else W
     (sources, columns), items = weights.shape[-2:], (-1, *[1] * (weights.ndim - 3))

@@ -31,9 +31,7 @@ class Fit(NamedTuple):
     iterations: Tensor  # (batch,)
     history: History | None
     dropped: Tensor  # (batch, mic) the dead, broken and processed channels
-    references: Tensor | None = (
-        None  # (batch, source) that of each output; the first is `reference`
-    )
+    references: Tensor | None = None  # (batch, source) of each output; the first is `reference`
 
 
 def in_groups(

@@ -16,7 +16,6 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from .._util.checks import check_range
 from .._util.eager import maybe, worth_doing
@@ -31,7 +30,7 @@ from ..stages.base import Choice, call, chosen
 from ..stages.screening import Clarity
 from ..stages.speech import LEAST_GAIN, Judged, Listener, SpeechPostFilter, by_bin, by_frame
 from ..stages.status import Status
-from .base import Separator, postfiltered
+from .base import COPIED, Separator, or_reference, postfiltered
 from .fit import Fit
 from .five import FIVE
 
@@ -148,10 +147,8 @@ class SpeechExtractor(Separator):
         W, mixing = _on_microphones(last, listener)
         is_done, y = after is True and scaling is None, last.estimate.output
         Y = by_bin(last.estimate.finished(listener.reference, self.least_gain) if is_done else y)
-        copied = (Status.TOO_SHORT | Status.NO_SPEECH).is_set(mixture.status).view(-1, 1, 1, 1)
-        if worth_doing(copied):
-            reference = pad(mixture.selector.to(dtype), (0, W.weights.shape[3] - mixing.shape[2]))
-            W = replace(W, weights=torch.where(copied, reference, W.weights))
+        if worth_doing(copied := COPIED.is_set(mixture.status).view(-1, 1, 1, 1)):
+            W = replace(W, weights=or_reference(W, mixture).weights.to(dtype))
             Y = torch.where(copied, by_bin(listener.reference), Y)
         Y = Y * listener.scale
         if scaling is not None:

@@ -9,9 +9,9 @@ from .._util.eager import without_autocast
 from ..linalg import diagonal, inverse, inverse_root
 from .channels import Channels
 from .faults import LEAST_BINS, LEAST_FRAMES
+from .offset import OFFSET_BINS
 
 QUIET = 1e-4  # Powers this far under their mean are not told apart.
-LOWEST = 4  # bins that a DC offset may fill
 EDGE = 3  # frames at either end, which reach past the recording
 
 
@@ -28,7 +28,7 @@ class Loudness(NamedTuple):
     def of(found: Channels) -> "Loudness":
         frames, C = found.frames, found.covariance
         gains = inverse_root(diagonal(C))
-        gains[:, :LOWEST] = 0
+        gains[:, :OFFSET_BINS] = 0
         power = frames.power(gains.to(C.dtype).diag_embed(), pooled=True)[:, 0]
         time = torch.arange(power.shape[2], device=power.device)
         inside = (time >= EDGE) & (time < frames.lengths.view(-1, 1, 1) - EDGE)
