@@ -2,10 +2,12 @@
 
 from . import cues, functional, losses, metrics, objectives, ops, optim, priors, rules, stages
 from .checkpoints import load, save
-from .pipeline import BlockwiseFrontEnd, FrontEnd, StreamingFrontEnd
+from .cues import Turn
+from .pipeline import BlockwiseFrontEnd, FrontEnd, Meeting, MeetingFrontEnd, StreamingFrontEnd
 from .separators import (
     FIVE,
     GEV,
+    GSS,
     MVDR,
     NGIVA,
     OGIVE,
@@ -28,6 +30,7 @@ from .streaming import StreamState
 __all__ = [
     "FIVE",
     "GEV",
+    "GSS",
     "MVDR",
     "NGIVA",
     "OGIVE",
@@ -38,6 +41,8 @@ __all__ = [
     "Fit",
     "FrontEnd",
     "History",
+    "Meeting",
+    "MeetingFrontEnd",
     "OnlineAuxIVA",
     "OnlineNGIVA",
     "OnlineSeparator",
@@ -48,6 +53,7 @@ __all__ = [
     "Status",
     "StreamState",
     "StreamingFrontEnd",
+    "Turn",
     "cues",
     "functional",
     "load",

@@ -15,7 +15,7 @@ from . import priors, rules, stages
 from ._util.learned import Learned
 from .data.files import replacing
 from .pipeline.frontend import FrontEnd
-from .separators import FIVE, GEV, MVDR, NGIVA, OGIVE, AuxIVA, Passthrough, SpeechExtractor
+from .separators import FIVE, GEV, GSS, MVDR, NGIVA, OGIVE, AuxIVA, Passthrough, SpeechExtractor
 
 FORMAT = 1
 KEY = "torchbss"  # Other entries of a file, such as Lightning's, are left alone.
@@ -25,7 +25,7 @@ KINDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         *(FrontEnd, FIVE, OGIVE, NGIVA, AuxIVA, MVDR, GEV, Passthrough, Learned),
-        *(SpeechExtractor, priors.Speech, stages.SpeechPostFilter),
+        *(SpeechExtractor, GSS, priors.Speech, stages.SpeechPostFilter),
         *(stages.WPE, stages.FaultDetector, stages.ProjectionBack),
         *(stages.RemoveOffset, stages.WienerPostFilter),
         *(priors.Gauss, priors.Laplace, priors.StudentT),
@@ -82,7 +82,7 @@ def read(file: File) -> dict[str, Any]:
 
 def restored(content: dict[str, Any], sample_rate: float | None = None, **changes: Any) -> FrontEnd:
     """`load`, from the result of `read`."""
-    outer = {"scaling": None, "remove_offset": True} | content[KEY]["front_end"]
+    outer = {"scaling": None, "remove_offset": True, "align": True} | content[KEY]["front_end"]
     inner = outer["separator"] = dict(outer["separator"])
     if sample_rate is not None and (ratio := sample_rate / outer["sample_rate"]) != 1:
         n_fft = max(4 * round(outer["n_fft"] * ratio / 4), 4)

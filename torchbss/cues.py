@@ -6,7 +6,7 @@ A cue may describe several talkers, on an axis of their own. Output k is then ta
 import math
 from collections.abc import Sequence
 from copy import copy
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,10 +17,11 @@ from ._util.checks import check_broadcast, check_range
 from ._util.eager import violated
 from .linalg import unit
 
-__all__ = ["Activity", "Direction", "Mask"]
+__all__ = ["Activity", "Direction", "Mask", "Turn"]
 
 SPEED_OF_SOUND = 343.0  # metres per second
 SEGMENT_RATE = 100  # values per second
+MOST_TALKERS = 256
 
 
 class Direction:
@@ -53,6 +54,14 @@ class Direction:
         return vectors.movedim(1, 3) if towards.ndim == 3 else vectors
 
 
+class Turn(NamedTuple):
+    """A stretch in which a talker speaks. Talkers count from 0, and times are in seconds."""
+
+    talker: int
+    start: float
+    end: float
+
+
 class Activity:
     """When the talker speaks, as diarisation tells it.
 
@@ -73,6 +82,18 @@ class Activity:
         """From (start, end) pairs in seconds: a list of them for each talker."""
         each = pad_sequence([_on_and_off(pairs) for pairs in (segments, *others)], True)
         return cls(each[None] if others else each, SEGMENT_RATE)
+
+    @classmethod
+    def of_turns(cls, turns: Sequence[Sequence[float]]) -> "Activity":
+        """From (talker, start, end), as in `Turn`. It has a talker axis, also for one talker."""
+        if not len(turns) or any(len(turn) != 3 for turn in turns):
+            raise ValueError("turns must be one or more of (talker, start, end)")
+        if any(isinstance(k, str) or k not in range(MOST_TALKERS) for k, _, _ in turns):
+            raise ValueError(f"a turn's talker must be a whole number under {MOST_TALKERS}")
+        count = int(max(turn[0] for turn in turns)) + 1
+        own = ([(start, end) for k, start, end in turns if k == n] for n in range(count))
+        each = [_on_and_off(pairs) if pairs else torch.zeros(0) for pairs in own]
+        return cls(pad_sequence(each, True)[None], SEGMENT_RATE)
 
     def at(self, samples: Tensor, sample_rate: float) -> "Activity":
         """One value for each of these samples, and zero past its end. It must have a rate."""

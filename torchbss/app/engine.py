@@ -20,9 +20,9 @@ from ..ops import backend_for
 from ..pipeline import BlockwiseFrontEnd, FrontEnd, StreamingFrontEnd
 from ..pipeline.blocks import block_length
 from ..separators import Filters, Fit, OnlineSeparator, Status
+from ..stages.prediction import LEAD, predicted
 from .config import Settings
 from .memory import as_memory_error
-from .uneven import LEAD, continued
 
 WHOLE = 200_000_000  # channels times length, where blocks will not do
 TOO_LARGE = "the samples are too large to process in single precision"
@@ -186,7 +186,9 @@ class Engine:
             last = [torch.cat([*last, piece.wave], 1)[:, -LEAD * reader.rate :]]
             yield piece
         wave = reader.read(reader.shared - last[0].shape[1])[reader.lasting]
-        yield piece._replace(wave=continued(last[0], wave, reader.rate))
+        known = last[0].shape[1]
+        rest = predicted(last[0], wave[:, :known], wave, reader.rate)[:, known:]
+        yield piece._replace(wave=rest)
 
     @torch.inference_mode()
     def _in_blocks(self, front: FrontEnd, reader: Reader) -> Iterator[Piece]:

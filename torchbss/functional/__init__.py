@@ -5,6 +5,7 @@ Filters W are rows, (batch, freq, source, mic): the output is W @ X, so a row is
 """
 
 from .beamformers import gev, mvdr, wpd
+from .clustering import cacgmm
 from .dereverberation import wpe
 from .filters import Filters, apply_filters, covariance, projection_back, stack_frames
 from .updates import ip2_update, ip_update, iss_update
@@ -12,6 +13,7 @@ from .updates import ip2_update, ip_update, iss_update
 __all__ = [
     "Filters",
     "apply_filters",
+    "cacgmm",
     "covariance",
     "gev",
     "ip2_update",

@@ -52,6 +52,14 @@ def _covariances(
     return (launcher.forms(H / 2, g.shape[1] == 1, Z) if wants[0] else None,)
 
 
+def _forms(
+    launcher: Launcher, wants: Wants, dZ: Tensor | None, dr: Tensor, H: Tensor, _: bool, Z: Tensor
+) -> Gradients:
+    if dZ is not None:
+        launcher.spread_forms(2 * H, dr, Z, dZ)
+    return unfold(launcher.covariances(dr, Z)) if wants[0] else None, None
+
+
 def _energy(launcher: Launcher, wants: Wants, dZ: Tensor, dr: Tensor, Z: Tensor) -> Gradients:
     launcher.spread_forms(2 * launcher.identity(Z)[:, :, None], dr, Z, dZ)
     return ()
@@ -163,6 +171,7 @@ ADDING: dict[str, Callable] = {
     "covariance": _covariance,
     "project": _project,
     "covariances": _covariances,
+    "forms": _forms,
     "energy": _energy,
     "project_past": _project_past,
     "regress": _regress,

@@ -99,6 +99,12 @@ class Frames:
         """|y|², (batch, freq, source, frame); if `pooled`, summed over a freq axis of one."""
         return self._run("power", self._filters(W), pooled)
 
+    def forms(self, H: Tensor) -> Tensor:
+        """xᴴ H x for Hermitian H, (batch, freq, source, mic, mic), with the axes of weights."""
+        axes = {"batch": self.data.shape[0], "freq": self.bins, "source": H.shape[2]}
+        H = check_broadcast(H, "H", **axes, row=self.channels, column=self.channels)
+        return self._run("forms", H.to(self.dtype), False)
+
     def moment(self, W: Tensor, weight: Tensor) -> Tensor:
         """mean(weight y xᴴ), shaped like W."""
         W = self._filters(W)

@@ -58,6 +58,12 @@ def power(W: Tensor, pooled: bool, x: Tensor) -> Tensor:
     return abs2(W @ x).sum(1, keepdim=True) if pooled else abs2(W @ x)
 
 
+def forms(H: Tensor, pooled: bool, x: Tensor) -> Tensor:
+    form = _recomputed(lambda h, x: ((h @ x) * x.conj()).real.sum(2))
+    found = torch.stack([form(h, x) for h in H.unbind(2)], 2)
+    return found.sum(1, keepdim=True) if pooled else found
+
+
 @_recomputed
 def moment(W: Tensor, weight: Tensor, x: Tensor) -> Tensor:
     return (weight * (W @ x)) @ x.mH

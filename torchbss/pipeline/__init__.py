@@ -2,6 +2,7 @@
 
 from .blocks import BlockwiseFrontEnd
 from .frontend import FrontEnd
+from .meeting import Meeting, MeetingFrontEnd
 from .stream import StreamingFrontEnd
 
-__all__ = ["BlockwiseFrontEnd", "FrontEnd", "StreamingFrontEnd"]
+__all__ = ["BlockwiseFrontEnd", "FrontEnd", "Meeting", "MeetingFrontEnd", "StreamingFrontEnd"]

@@ -13,7 +13,8 @@ from ..cues import Activity, Cue, Mask, part_of, talkers_in
 from ..linalg import abs2, inverse
 from ..objectives import best_pairs
 from ..separators import Fit, Status
-from ..stages import RemoveOffset
+from ..stages.clocks import Clocks, Read, aligned_reading
+from ..stages.excerpts import excerpts
 from ..stages.stft import STFT
 from .frontend import FrontEnd
 
@@ -21,14 +22,11 @@ BLOCK = 8_000_000  # channels times samples
 # In seconds.
 LEAST_BLOCK = 10
 OVERLAP = 2
-EXCERPT = 2
-TAPER = 0.02  # at the ends of an excerpt, which would otherwise click
 
 TELLING = 0.05  # Activity says whom to follow in a block if it is on, and off, for this share.
 EARLIER_BLOCKS = 16  # whose filters tell which output is whose
 
-Read = Callable[[int, int], Tensor]  # from a start and a stop to those samples, (mic, sample)
-Fitter = Callable[[Tensor, Cue | None], Fit]  # from such samples and a cue
+Fitter = Callable[[Tensor, Cue | None], Fit]  # from samples, (mic, sample), and a cue
 
 
 class BlockwiseFrontEnd(nn.Module):
@@ -58,41 +56,58 @@ class BlockwiseFrontEnd(nn.Module):
         return torch.cat(outputs).to(wave.dtype)
 
     def fits(
-        self, read: Read, samples: int, cue: Cue | None = None, fit: Fitter | None = None
+        self,
+        read: Read,
+        samples: int,
+        cue: Cue | None = None,
+        fit: Fitter | None = None,
+        span: range | None = None,
     ) -> Iterator[Fit]:
         """A `Fit` for each block of one recording. Their outputs follow each other.
 
         Args:
             read: Gives the samples from a start to a stop, (mic, sample).
             fit: Runs the front end on those and a cue, if that takes more than calling it.
+            span: The samples that are wanted, by default all.
         """
         fit = fit or (lambda wave, cue: self.front.estimate(wave[None], None, cue))
         mics, rate = len(read(0, 1)), self.front.sample_rate
         size = block_length("the recording", mics, samples, rate, self.max_samples)
-        if samples <= size:
+        if samples <= size and span is None:
             yield fit(read(0, samples), cue)
             return
         if isinstance(cue, Activity) and cue.rate is None and cue.values.shape[-1] == samples:
             cue = Activity(cue.values, rate)
         if isinstance(cue, Mask) or (isinstance(cue, Activity) and cue.rate is None):
             raise ValueError("a cue for each frame needs the recording whole: raise max_samples")
-        overlap = round(OVERLAP * rate)
-        count = math.ceil((samples - overlap) / (size - overlap))
-        edges = [(samples - overlap) * k // count for k in range(count + 1)]
+        read, clocks = self.aligned(read, samples, cue)
+        span, overlap = span or range(samples), round(OVERLAP * rate)
+        count = math.ceil((len(span) - overlap) / (size - overlap)) if len(span) > size else 1
+        edges = [span.start + (len(span) - overlap) * k // count for k in range(count + 1)]
         rise = torch.sin(math.pi / 2 * (torch.arange(overlap) + 0.5) / overlap) ** 2
-        survey, anchor = _survey(fit, read, samples, rate, size, cue)
-        earlier, tail = deque([survey], EARLIER_BLOCKS), None
+        earlier, anchor, tail = deque[Tensor](maxlen=EARLIER_BLOCKS), None, None
+        if not (by_turns := self.front.takes_turns(cue)):  # Turns say who is who in every block.
+            survey, anchor = _survey(fit, read, samples, rate, size, cue)
+            earlier.append(survey)
         for start, stop in pairwise(edges):
             own = _activity(cue, torch.arange(start, stop + overlap), rate)
             is_telling = own and ((own.values.mean(-1) - 0.5).abs() < 0.5 - TELLING).all()
-            found = fit(read(start, stop + overlap), own if is_telling else anchor)
-            order = _order(found, earlier, tail, fixed=talkers_in(anchor))
-            earlier.append(_rows(found)[:, order])
+            found = fit(read(start, stop + overlap), own if by_turns or is_telling else anchor)
+            found, order = found.aligned_by(clocks), [*range(found.output.shape[1])]
+            if not by_turns:
+                order = _order(found, earlier, tail, fixed=talkers_in(anchor))
+                earlier.append(_rows(found)[:, order])
             y = found.output[0, order]
             if tail is not None:
                 y = torch.cat([tail.lerp(y[:, :overlap], rise.to(y)), y[:, overlap:]], 1)
             tail = y[:, -overlap:].clone()
             yield found._replace(output=y[None] if stop == edges[-1] else y[None, :, :-overlap])
+
+    def aligned(self, read: Read, samples: int, cue: Cue | None) -> tuple[Read, Clocks | None]:
+        """The recording on one clock, as far as the front end would put it there."""
+        if (rules := self.front.alignment(len(read(0, 1)), cue)) is None:
+            return read, None
+        return aligned_reading(read, samples, self.front.sample_rate, *rules)
 
 
 def block_length(name: object, mics: int, samples: int, rate: float, limit: int | None) -> int:
@@ -111,12 +126,8 @@ def _survey(
     fit: Fitter, read: Read, samples: int, rate: float, size: int, cue: Cue | None
 ) -> tuple[Tensor, Cue | None]:
     """Filters for excerpts from all over the recording, and a cue that holds its cued talkers."""
-    length = round(EXCERPT * rate)
-    starts = torch.linspace(0, samples - length, size // length, dtype=torch.double).long()
-    ramp = (torch.arange(length) / (TAPER * rate)).clamp_max(1)
-    excerpts = (RemoveOffset()(read(start, start + length)[None])[0] for start in starts.tolist())
-    wave = torch.cat([x * (ramp * ramp.flip(0)).to(x) for x in excerpts], 1)
-    activity = _activity(cue, (starts[:, None] + torch.arange(length)).flatten(), rate)
+    wave, times = excerpts(read, samples, rate, size)
+    activity = _activity(cue, times, rate)
     found = fit(wave, activity or cue)
     if activity is None and (cue is not None or found.output.shape[1] > 1):
         return _rows(found), cue

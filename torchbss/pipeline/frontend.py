@@ -4,19 +4,21 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .._util.checks import Lengths, check_lengths, check_range, check_wave
+from .._util.checks import Lengths, check_flag, check_lengths, check_range, check_wave
 from .._util.eager import eager, maybe
-from ..cues import Activity, Cue
+from ..cues import Activity, Cue, Mask
 from ..ops import cleared
 from ..separators import Fit, OnlineSeparator, Passthrough, Separator, SpeechExtractor
 from ..separators.fit import in_groups
 from ..separators.passthrough import ModuleSeparator
 from ..stages import RemoveOffset
 from ..stages.base import Choice, check_stage, transformed, unwrapped
+from ..stages.clocks import aligned
 from ..stages.guidance import on_frames
 from ..stages.stft import STFT, frame_length
 
 REMOVE_OFFSET = RemoveOffset()
+FLAGS = "align", "remove_offset", "scaling", "postfilter"
 
 
 class FrontEnd(nn.Module):
@@ -24,9 +26,9 @@ class FrontEnd(nn.Module):
 
     The output has the input's length and dtype and is aligned with it. Its stages, in order, are:
 
-        remove_offset, STFT, dereverb, the separator's `screen`, separator, scaling, postfilter
+        align, remove_offset, STFT, dereverb, the separator's `screen`, separator, scaling, postfilter
 
-    Each may be any module, or False to drop it. docs/stages.md says how each is called.
+    Each but `align` may be any module, and each may be False to drop it. docs/stages.md says how each is called.
 
     Args:
         separator: `SpeechExtractor()` by default. False stands for `Passthrough()`.
@@ -40,6 +42,8 @@ class FrontEnd(nn.Module):
         scaling: Whether to fit each output's scale to the reference microphone. By default, unless
             the separator has done that.
         remove_offset: Whether to subtract each channel's mean first.
+        align: Whether to put the channels of several devices on one clock, as `stages.AlignClocks`
+            does. A direction or steering vectors as the cue imply one clock.
     """
 
     def __init__(
@@ -53,6 +57,7 @@ class FrontEnd(nn.Module):
         dereverb: nn.Module | Literal[False] | None = None,
         scaling: Choice | None = None,
         remove_offset: Choice = True,
+        align: bool = True,
     ) -> None:
         super().__init__()
         if separator is None:
@@ -74,6 +79,7 @@ class FrontEnd(nn.Module):
         self.postfilter = check_stage(postfilter, "postfilter")
         self.scaling = None if scaling is None else check_stage(scaling, "scaling")
         self.remove_offset = check_stage(remove_offset, "remove_offset")
+        self.align = check_flag(align, "align")
         usual = frame_length(own.frame_seconds, sample_rate, own.wants_exact_frames)
         self.stft = STFT.with_defaults(usual, n_fft, hop)
 
@@ -93,6 +99,9 @@ class FrontEnd(nn.Module):
         """
         signal = check_wave(wave)
         samples = check_lengths(lengths, signal, "sample")
+        clocks = None
+        if rules := self.alignment(signal.shape[1], cue, keywords.get("start")):
+            signal, clocks = aligned(signal, samples, self.sample_rate, *rules)
         if isinstance(cue, Activity):
             cue = on_frames(cue, self.stft, self.sample_rate, signal.shape[2], samples)
         options: dict[str, Any] = {"sample_rate": self.sample_rate, "postfilter": self.postfilter}
@@ -113,13 +122,28 @@ class FrontEnd(nn.Module):
             return fit._replace(output=output.to(wave.dtype))
 
         if cue is not None or keywords:  # Only the separator knows how these split by item.
-            return run(None, signal, samples)
+            return run(None, signal, samples).aligned_by(clocks)
         entry_bytes = signal.itemsize * self.stft.n_fft // self.stft.hop
-        return in_groups(run, entry_bytes, self.stft.frames(signal.shape[2]), signal, samples)
+        frames = self.stft.frames(signal.shape[2])
+        return in_groups(run, entry_bytes, frames, signal, samples).aligned_by(clocks)
+
+    def alignment(
+        self, mics: int, cue: Cue | None, start: Tensor | None = None
+    ) -> tuple[int | None, bool] | None:
+        """Whose clock must stay, and whether unaligned channels stay too. None if it is off."""
+        if not self.align or start is not None or not isinstance(cue, Activity | Mask | None):
+            return None
+        own = self._estimator()
+        # A cue's times are on the first channel's clock. Several outputs can serve several groups.
+        kept = 0 if own.reference is None and cue is not None else own.reference
+        return kept, own.sources(mics) > 1
+
+    def takes_turns(self, cue: Cue | None) -> bool:
+        return self._estimator().takes_turns(cue)
 
     def extra_repr(self) -> str:
         frames = f"sample_rate={self.sample_rate}, n_fft={self.stft.n_fft}, hop={self.stft.hop}"
-        flags = {name: getattr(self, name) for name in ("remove_offset", "scaling", "postfilter")}
+        flags = {name: getattr(self, name) for name in FLAGS}
         return frames + "".join(f", {k}={v}" for k, v in flags.items() if isinstance(v, bool))
 
     def _estimator(self) -> Separator:

@@ -8,6 +8,7 @@ from .base import Separator
 from .beamformers import GEV, MVDR
 from .fit import Fit, History
 from .five import FIVE
+from .gss import GSS
 from .loop import Iteration, repeated
 from .ngiva import NGIVA
 from .ogive import OGIVE
@@ -18,6 +19,7 @@ from .speech import SpeechExtractor
 __all__ = [
     "FIVE",
     "GEV",
+    "GSS",
     "MVDR",
     "NGIVA",
     "OGIVE",

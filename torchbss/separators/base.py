@@ -113,6 +113,10 @@ class Separator(Stage):
         """The number of outputs."""
         return mics
 
+    def takes_turns(self, cue: Cue | None) -> bool:
+        """Whether this cue gives each of its talkers an output, with a filter for each turn."""
+        return False
+
     def settings(self, X: Tensor, sample_rate: float | None) -> tuple[Tensor, ...]:
         """Further inputs of the algorithm, batch axis first. Keywords of `estimate` arrive here."""
         return ()
@@ -166,7 +170,7 @@ class Separator(Stage):
             masks = (None if mask is None else mask[..., : X.shape[3]] for mask in others[1:3])
             aim = Aim(others[0], *masks)
             mixture = analyse(X, lengths, aim, (cue, items), *options, *hints)
-            return _marked(self._fit(mixture, scaler, after, others[3:], history), lengths)
+            return marked(self._fit(mixture, scaler, after, others[3:], history), lengths)
 
         inputs: tuple = X, check_lengths(lengths, X, "frame"), *aim_of(X, cue, start, sample_rate)
         inputs += self.settings(X, sample_rate, **keywords)
@@ -284,7 +288,7 @@ def postfiltered(fit: Fit, mixture: Mixture, postfilter: nn.Module | None) -> Fi
     return fit._replace(output=Y)
 
 
-def _marked(fit: Fit, lengths: Tensor) -> Fit:
+def marked(fit: Fit, lengths: Tensor) -> Fit:
     """With NaN for the items that held some."""
     broken = Status.NONFINITE.is_set(fit.status).view(-1, 1, 1, 1)
     if not maybe(broken):

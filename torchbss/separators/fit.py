@@ -11,6 +11,8 @@ from torch.nn.functional import pad
 
 from .._util.cache import fitting, groups
 from ..functional import Filters
+from ..stages.clocks import Clocks, flags_of
+from ..stages.status import Status
 
 
 class History(NamedTuple):
@@ -32,6 +34,18 @@ class Fit(NamedTuple):
     history: History | None
     dropped: Tensor  # (batch, mic) the dead, broken and processed channels
     references: Tensor | None = None  # (batch, source) of each output; the first is `reference`
+    clocks: Clocks | None = None  # (batch, mic) each, if a front end found several
+
+    def aligned_by(self, clocks: Clocks | None) -> "Fit":
+        """Of a recording that was put on one clock first."""
+        if clocks is None:
+            return self
+        clocks = Clocks(*(field.to(self.dropped.device).expand_as(self.dropped) for field in clocks))
+        # Unaligned channels were made silent, which must not pass for a fault of theirs.
+        only_those = clocks.unaligned.any(1) & (self.dropped <= clocks.unaligned).all(1)
+        status = self.status & ~Status.DEAD_CHANNEL.where(only_those) | flags_of(clocks)
+        dropped = self.dropped | clocks.unaligned
+        return self._replace(status=status, dropped=dropped, clocks=clocks)
 
 
 def in_groups(

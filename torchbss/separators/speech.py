@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 from .._util.checks import check_range
 from .._util.eager import maybe, worth_doing
+from ..cues import Mask
 from ..functional import Filters
-from ..functional.solves import inverse_iteration, mean_diagonal, reference_gains
+from ..functional.solves import inverse_iteration, least_eigenvector, mean_diagonal, reference_gains
 from ..linalg import TINY, abs2, dot, identity_like, inverse, norm2, pack_hermitian, unfold, unit
 from ..ops import Frames
 from ..ops.scan import each_bin
@@ -30,13 +31,16 @@ from ..stages.base import Choice, call, chosen
 from ..stages.screening import Clarity
 from ..stages.speech import LEAST_GAIN, Judged, Listener, SpeechPostFilter, by_bin, by_frame
 from ..stages.status import Status
-from .base import COPIED, Separator, or_reference, postfiltered
+from .base import COPIED, or_reference, postfiltered
 from .fit import Fit
 from .five import FIVE
+from .turns import TurnByTurn
 
 WEIGHTS, MOST_TAPS = 28, 10  # of the prediction; its weights are taps times microphones
 # What the prior's loadings multiply, in frames' worth of data.
 FIRST_RIDGE, RIDGE_PER_LAG, LOADING = 3.0, 0.15, 0.003
+
+MASK_FLOOR = 0.01  # keeps the covariances of a full or an empty mask definite
 
 BLIND = FIVE()
 
@@ -48,11 +52,12 @@ class Round(NamedTuple):
     prediction: Tensor | None  # [I, −G]
 
 
-class SpeechExtractor(Separator):
+class SpeechExtractor(TurnByTurn):
     """Extract the loudest talker, (batch, freq, mic, frame) to (batch, freq, 1, frame).
 
     It takes out noise and late echoes, needs no geometry, and takes every cue. It was trained on
-    frames of 64 ms with a hop of 16 ms.
+    frames of 64 ms with a hop of 16 ms. A `cues.Activity` with a talker axis gives each talker an
+    output, as `TurnByTurn` describes.
 
     Args:
         n_iter: The number of times that the filter is solved. With none, the post-filter is all.
@@ -85,8 +90,11 @@ class SpeechExtractor(Separator):
         """The reference microphone or a `start` on the white data, and then each iteration."""
         mixture, image, u = listener.mixture, listener.image, listener.mixture.frames
         row = image if start is None else start * reference_gains(start, start, image)
-        x = listener.reference if start is None else by_frame(u.project(row).spectra())
-        estimate = listener.hear(x, None, u, v := unit(row))
+        y = listener.reference if start is None else by_frame(u.project(row).spectra())
+        # A start by a mask is a first solve. A blind one stands in for the microphone.
+        solved = start is not None and _masked(mixture) is not None
+        x = listener.reference if solved else y
+        estimate = listener.hear(y, x if solved else None, u, v := unit(row))
         yield Round(estimate, row, v, None)
         if u.channels == 1:
             return
@@ -96,7 +104,7 @@ class SpeechExtractor(Separator):
         D = mixture.whiten  # The loading is hiss in proportion to each channel's own power.
         hiss = pack_hermitian((D * norm2(mixture.colour).mT @ D.mH).to(u.dtype))
         hiss = hiss * (LOADING * u.inverse_length.real)
-        for left in reversed(range(self.n_iter)):
+        for left in reversed(range(self.n_iter - (solved and self.n_iter > 1))):
             past, noise, target = estimate.verdict.weights(estimate.power, u.lengths)
             first, later, loading = estimate.verdict.loadings().unbind(1)
             if mixture.absence is not None:
@@ -132,9 +140,9 @@ class SpeechExtractor(Separator):
         if keep:
             raise ValueError("SpeechExtractor keeps no history; FIVE does")
         start, dtype = None, mixture.frames.dtype
-        if mixture.is_aimed and mixture.frames.channels > 1:  # A blind filter makes them loudest.
-            mixture.choose_references(blind := cast(Tensor, BLIND.filters(mixture)))
-            start = mixture.white(blind).to(dtype)
+        if mixture.is_aimed and mixture.frames.channels > 1:
+            mixture.choose_references(first_filter := _towards_cue(mixture))
+            start = mixture.white(first_filter).to(dtype)
         listener = Listener(self.prior, mixture)
         rounds = self.rounds(listener, start)
         last = next(rounds)
@@ -159,6 +167,23 @@ class SpeechExtractor(Separator):
             None if is_done else chosen(after, SpeechPostFilter(self.prior, self.least_gain))
         )
         return postfiltered(fit, mixture, postfilter)
+
+
+def _masked(mixture: Mixture) -> Tensor | None:
+    """The first talker's mask, if the cue is one."""
+    presence = mixture.aim.presence if isinstance(mixture.whole_cue[0], Mask) else None
+    return None if presence is None else presence[:, :, :1]
+
+
+def _towards_cue(mixture: Mixture) -> Tensor:
+    """A filter that makes the cued talker the loudest: GEV by a mask, and otherwise FIVE."""
+    if (mask := _masked(mixture)) is None:
+        return cast(Tensor, BLIND.filters(mixture))
+    u, share = mixture.frames, by_frame(mask)
+    weights = torch.stack([1 + MASK_FLOOR - share, share + MASK_FLOOR**3], 2).transpose(1, 3)
+    V = u.covariances(weights) * inverse(mixture.level[..., None].to(share.dtype) ** 2)
+    v = least_eigenvector(unit(mixture.image).to(u.dtype), V)
+    return v.to(mixture.whiten.dtype) @ mixture.whiten
 
 
 def _dereverberated(

@@ -1,5 +1,6 @@
 """What surrounds a separator. Each stage can be called alone, dropped or replaced."""
 
+from .clocks import AlignClocks, Clocks
 from .dereverb import WPE
 from .faults import FaultDetector
 from .mixture import Mixture
@@ -10,6 +11,8 @@ from .speech import SpeechPostFilter
 
 __all__ = [
     "WPE",
+    "AlignClocks",
+    "Clocks",
     "FaultDetector",
     "Mixture",
     "ProjectionBack",

@@ -24,6 +24,8 @@ class Status(IntFlag):
     PROCESSED_CHANNEL = 2048  # a device's own mix of the other channels was left out
     NO_SPEECH = 4096  # the speech prior heard none; the reference microphone is returned
     SEVERAL_TALKERS = 8192  # several talk at once and there is no cue; the loudest was kept
+    CLOCKS_ALIGNED = 16384  # channels of other devices were moved to the reference's clock
+    UNALIGNED_CHANNEL = 32768  # a device that could not be aligned was left out
 
     def where(self, condition: Tensor) -> Tensor:
         """A status that has this flag for the items where `condition` holds."""

@@ -54,7 +54,7 @@ class Speech(nn.Module):
         lengths = torch.full((batch,), frames, device=power.device) if lengths is None else lengths
         lengths = lengths[:, None].expand(-1, sources).flatten()
         P = cleared(power.permute(0, 2, 1, 3).flatten(0, 1), lengths).mT
-        talker = P * self._gain(P, lengths, sample_rate).square()
+        talker = P * self.gain(P, lengths, sample_rate).square()
         count = lengths.clamp_min(1).view(-1, 1, 1)
         near = talker * inverse(talker.sum(1, keepdim=True) / count) + FLOOR
         whole = talker.mean(2, keepdim=True)
@@ -67,12 +67,12 @@ class Speech(nn.Module):
 
         It sums amplitudes, so that a few loud bins do not decide it.
         """
-        gain = self._gain(power, lengths, sample_rate)
+        gain = self.gain(power, lengths, sample_rate)
         speech, rest = ((share * power.sqrt()).sum((1, 2)) + 1e-10 for share in (gain, 1 - gain))
         return 20 * (speech / rest).log10()
 
-    def _gain(self, power: Tensor, lengths: Tensor, sample_rate: float | None) -> Tensor:
-        """For a signal that is heard alone, as one microphone's."""
+    def gain(self, power: Tensor, lengths: Tensor, sample_rate: float | None) -> Tensor:
+        """The talker's share of the amplitude of one signal, from its powers (batch, frame, freq)."""
         return self.judge([power], lengths, torch.ones_like(lengths), sample_rate).gain()
 
     def judge(

@@ -1,0 +1,91 @@
+"""The places from which someone speaks within a minute or so, and when they do."""
+
+from typing import NamedTuple
+
+import torch
+from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.optimize import nnls
+from torch import Tensor
+from torch.nn.functional import avg_pool1d
+
+from ..linalg import TINY, unit
+from .signatures import Steps, parts
+
+SEGMENT = 4  # steps, which are clustered together
+LEAST_SEGMENTS = 3  # of a place
+SPEECH, CLEAR = 0.004, 0.12  # the least weight of speech: as such, and beside the clearest speech
+ALIKE = 0.6  # the cosine between the segments of a cluster
+# A cluster is no new place if others make up these shares of its signature, or of its echoes.
+KNOWN, KNOWN_ECHOES, MIXED = 0.7, 0.25, 0.8
+SMOOTHING = 3  # steps
+LEADING = 0.75  # the share of a step from which it is a talker's own
+RIDGE = 0.01
+
+
+class Place(NamedTuple):
+    signature: Tensor  # (entry,), with a norm that grows with the speech from there
+    steps: Tensor  # those in which it is clearly heard, counted in the recording
+    members: tuple[int, ...]  # the numbers of the places that it was merged from
+
+
+def find_places(steps: Steps) -> Tensor:
+    """Their signatures, (place, entry), each with a norm of one."""
+    signatures, speech = (
+        part[: len(part) // SEGMENT * SEGMENT].unflatten(0, (-1, SEGMENT)).mean(1) for part in steps
+    )
+    segments = unit(signatures[speech > _least(steps.speech)])
+    if len(segments) < LEAST_SEGMENTS:
+        return segments[:0]
+    pairs = torch.triu_indices(len(segments), len(segments), 1).unbind()
+    tree = linkage((1 - segments @ segments.T)[pairs].clamp(0, 2).numpy(), "average")
+    labels = torch.from_numpy(fcluster(tree, 1 - ALIKE, "distance")).long()
+    sizes, order = labels.bincount().sort(descending=True, stable=True)
+    sizes, order = (values[sizes >= LEAST_SEGMENTS] for values in (sizes, order))
+    sums = (labels == order[:, None]).to(segments) @ segments
+    whole, echoes = (v @ v.T for v in (unit(sums), unit(parts(sums)[1])))
+    # Each segment's own noise is part of the norm, and no other cluster could explain that.
+    steady = (1 - sizes / sums.square().sum(1)) * sizes / (sizes - 1)
+    kept: list[int] = []
+    for k in range(len(sums)):
+        is_known = _explained(whole, k, kept) > KNOWN * steady[k]
+        kept += [] if is_known or _explained(echoes, k, kept) > KNOWN_ECHOES else [k]
+    for k in kept[::-1]:  # An overlap may have been taken before its talkers were.
+        if _explained(whole, k, [n for n in kept if n != k]) > MIXED * steady[k]:
+            kept.remove(k)
+    return unit(sums[kept])
+
+
+def presence(steps: Steps, signatures: Tensor, owners: Tensor) -> Tensor:
+    """How much each talker is heard, (talker, step). It is near one while they speak alone.
+
+    Each step is fitted as a sum of the `signatures`, whose talkers `owners`, (talker, place), marks.
+    """
+    gram = signatures @ signatures.T + RIDGE * torch.eye(len(signatures))
+    found = _smooth(owners @ torch.linalg.solve(gram, signatures @ steps.signatures.T)).clamp_min(0)
+    total, is_speech = found.sum(0), _smooth(steps.speech[None])[0] > _least(steps.speech)
+    if not is_speech.any():
+        return 0 * found
+    own = (found > LEADING * total) & is_speech
+    usual = total[is_speech].median()
+    each = [
+        row[mask].median() if mask.sum() >= SEGMENT * LEAST_SEGMENTS else usual
+        for row, mask in zip(found, own, strict=True)
+    ]
+    return found / (torch.stack(each)[:, None] + TINY)
+
+
+def _least(speech: Tensor) -> float:
+    return max(SPEECH, CLEAR * float(speech.quantile(0.9)))
+
+
+def _smooth(values: Tensor) -> Tensor:
+    return avg_pool1d(values, SMOOTHING, 1, SMOOTHING // 2) if values.shape[1] > 1 else values
+
+
+def _explained(gram: Tensor, k: int, others: list[int]) -> float:
+    """The share of unit vector k that a sum of the others, with no negative terms, makes up."""
+    if not others:
+        return 0.0
+    L = torch.linalg.cholesky(gram[others][:, others].double() + 1e-4 * torch.eye(len(others)))
+    target = torch.linalg.solve_triangular(L, gram[others, k, None].double(), upper=False)[:, 0]
+    return float(target.square().sum()) - nnls(L.T.numpy(), target.numpy())[1] ** 2

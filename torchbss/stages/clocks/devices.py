@@ -1,0 +1,128 @@
+"""Which channels share a clock, and how those clocks run against each other."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from ...linalg import TINY
+from .pairs import COHERENT, SHORT, SLIP, Comparison, compare, in_step, onsets, rough_offset
+
+ACOUSTIC = 0.015  # seconds, or 5 m. An offset under this may be the sound's own travel.
+PAIRS = 2  # of channels that a comparison uses
+MOST_FRAMES = 128  # of each half, for `in_step`
+
+
+class Clocks(NamedTuple):
+    """What is heard at time t on the output's clock, a channel has at offset + (1 + drift) t.
+
+    Each is (mic,), or in a `Fit` (batch, mic).
+    """
+
+    offset: Tensor  # seconds; positive for a device that started earlier
+    drift: Tensor  # a ratio; 1e-6 is one ppm
+    unaligned: Tensor  # the channels that could not be aligned, and are left out
+
+    @classmethod
+    def shared(cls, *shape: int, device: torch.device | None = None) -> "Clocks":
+        offset, drift = torch.zeros(2, *shape, device=device)
+        return cls(offset, drift, torch.zeros(shape, dtype=torch.bool, device=device))
+
+    @property
+    def moved(self) -> Tensor:
+        return (self.offset != 0) | (self.drift != 0)
+
+    def same(self) -> Tensor:
+        """Whether two channels share a clock, (mic, mic)."""
+        return (self.offset[:, None] == self.offset) & (self.drift[:, None] == self.drift)
+
+
+@dataclass(eq=False)
+class Device:
+    channels: list[int]
+    family: int  # The devices of a family are aligned to its first.
+    offset: float = 0.0
+    drift: float = 0.0
+
+
+@torch.no_grad()
+def find_clocks(wave: Tensor, rate: float, reference: int | None = None) -> Clocks:
+    """For one recording, (mic, sample). The `reference`, or else the first channel, keeps its clock.
+
+    Of groups that cannot be aligned with each other, the reference's is kept, or else the best.
+    A single channel that has nothing in common with the others is left as it is.
+    """
+    wave, clocks = wave.detach().cpu(), Clocks.shared(len(wave))
+    wave = (wave / wave.abs().amax(1, keepdim=True).clamp_min(TINY**2)).float()
+    devices = _devices(wave, rate, reference or 0)
+    families: dict[int, list[int]] = {}
+    for device in devices:
+        clocks.offset[device.channels], clocks.drift[device.channels] = device.offset, device.drift
+        families.setdefault(device.family, []).extend(device.channels)
+    arrays = [channels for channels in families.values() if len(channels) > 1]
+    if len(arrays) > 1:
+        best = max(arrays, key=lambda own: (reference in own, _quality(wave[own], rate)))
+        clocks.unaligned[[k for own in arrays if own is not best for k in own]] = True
+        clocks.offset[clocks.unaligned], clocks.drift[clocks.unaligned] = 0, 0
+    return clocks
+
+
+def _devices(wave: Tensor, rate: float, first: int) -> list[Device]:
+    seconds, devices = wave.shape[1] / rate, list[Device]()
+    rises = cache(lambda channels: onsets(wave[[*channels]], rate))
+
+    def against(known: Device, channels: list[int]) -> Comparison:
+        count = min(len(known.channels), len(channels), PAIRS)
+        nearest = sorted(known.channels, key=lambda k: abs(k - channels[0]))
+        theirs, own = tuple(nearest[:count]), tuple(channels[:count])
+        pair = wave[[*theirs]], wave[[*own]]
+        shift = rough_offset(rises(theirs), rises(own), rate)
+        shifts = {0, shift} if abs(shift) > SHORT * rate else {0}
+        return max((compare(*pair, n, rate) for n in shifts), key=lambda found: found.coherence)
+
+    def placed(channels: list[int]) -> Device:
+        """Their device. Neighbouring channels most often share one, so the last is tried first."""
+        own = Device([], len(devices))
+        largest = max(devices, key=lambda device: len(device.channels), default=own)
+        for known in dict.fromkeys([*devices[-1:], *devices[:1], largest][: 3 * len(devices)]):
+            if (found := against(known, channels)).coherence > COHERENT:
+                if abs(found.offset + found.drift * seconds / 2) < ACOUSTIC and not found.drifts:
+                    return known
+                own.family = known.family
+                own.offset = found.offset + known.offset * (1 + found.drift)
+                own.drift = (1 + known.drift) * (1 + found.drift) - 1
+                alike = (d for d in devices if d is not known and _alike(d, own, seconds))
+                return next(alike, own)
+        return own
+
+    for channels in sorted(_in_step(wave, rate), key=lambda own: (first not in own, own)):
+        if wave[channels].any():
+            device = placed(channels)
+            devices += [] if device.channels else [device]
+            device.channels += channels
+    return devices
+
+
+def _alike(a: Device, b: Device, seconds: float) -> bool:
+    is_near = abs(a.offset - b.offset) < ACOUSTIC and abs(a.drift - b.drift) * seconds < SLIP
+    return a.family == b.family and is_near
+
+
+def _in_step(wave: Tensor, rate: float) -> list[list[int]]:
+    """Groups of channels that plainly share a clock."""
+    frames = min(int(wave.shape[1] / (2 * SHORT * rate)), MOST_FRAMES)
+    pairs = in_step(wave[None], torch.tensor(wave.shape[1:]), rate, frames)[0]
+    count, labels = connected_components(pairs.numpy(), directed=False)
+    return [(labels == label).nonzero()[0].tolist() for label in range(count)]
+
+
+def _quality(wave: Tensor, rate: float) -> float:
+    """In dB: how far loud frames lie over quiet ones, and what so many channels may add."""
+    size = round(SHORT * rate)
+    power = wave.unfold(1, size, size).var(2).mean(0)
+    quiet, loud = power[power > 0].quantile(torch.tensor([0.15, 0.85])).tolist()
+    return 10 * math.log10(len(wave) * loud / quiet)
