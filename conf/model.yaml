@@ -15,6 +15,7 @@ front_end:
   n_fft: null # by the separator and the sample rate
   hop: null # a quarter of n_fft
   postfilter: null # true or false; by default on for speech and five
+  align: null # false leaves the clocks of several devices as they are
 
 cue: # whom to put first
   mics: null # positions in metres, [[x, y, z], ...]

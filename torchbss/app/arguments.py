@@ -7,8 +7,8 @@ from typing import NoReturn
 
 MODEL = """\
 overrides:
-  separator=       speech (default of enhance)
-                   blind: five, auxiva (default of separate), ogive, ngiva
+  separator=       speech (default); for speaker turns also gss
+                   blind: five, auxiva, ogive, ngiva
                    by --mask: mvdr, gev; to dereverberate only: none
                    online: online_auxiva (default in a pipe), online_ngiva, online_ngiva_paper
   prior=           for the blind ones: gauss, student_t, laplace, smoothed, low_rank, speech,
@@ -28,6 +28,9 @@ FILES = """\
 
 A corpus is a folder, a Kaldi directory, or a NeMo or Lhotse manifest. The same command resumes it.
 """
+MEETINGS = """\
+  a meeting        meeting.talkers=4 (by default counted), meeting.corpus=kaldi or lhotse
+"""
 SCORING = """\
   scoring          recogniser=none (no WER), recogniser.model.name=..., talkers=2, worst=10
 """
@@ -45,8 +48,8 @@ With no data it trains briefly on the bundled speech. The same command resumes a
 COMMANDS = {
     "demo": ("simulate a noisy six-microphone scene and enhance it", ""),
     "enhance": ("extract the talker from a multichannel recording or a corpus", FILES),
-    "separate": ("split a recording, a corpus or raw samples in a pipe into sources", FILES),
-    "evaluate": ("score a front end by SDR, SIR, SNR improvement and word error rate", SCORING),
+    "separate": ("give each talker of a recording, a corpus or a pipe an output", MEETINGS + FILES),
+    "evaluate": ("score a front end by SDR, SIR, SNR improvement, WER, cpWER and DER", SCORING),
     "train": ("train a front end's prior or step sizes", TRAINING),
 }
 
@@ -80,7 +83,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             )
             command.add_argument("--steering", type=Path, help="a cue: .npy, complex (freq, mic)")
         if add in (_enhance, _separate):
-            command.add_argument("--rttm", type=Path, help="speaker turns, for one output each")
+            command.add_argument(
+                "--rttm",
+                type=Path,
+                help="speaker turns, for one output each: RTTM, STM or Lhotse supervisions",
+            )
         if add in (_enhance, _separate, _evaluate):
             command.add_argument(
                 "--channel-pattern",
@@ -136,6 +143,11 @@ def _evaluate(command: Parser) -> None:
     command.add_argument("--text", type=Path, help="lines of ID WORDS, if IN has no transcripts")
     command.add_argument(
         "--outputs", type=Path, metavar="CORPUS", help="score these files, and run no front end"
+    )
+    command.add_argument(
+        "--turns",
+        type=Path,
+        help="score IN as meetings against these turns: RTTM, or with words STM or Lhotse",
     )
     command.add_argument("--group", metavar="REGEX", help="also sum up by this part of the ids")
     command.add_argument("--out", type=Path, help="a .jsonl file for the scores of each utterance")

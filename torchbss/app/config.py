@@ -23,6 +23,7 @@ from .. import checkpoints
 from .._util.checks import check_count
 from ..cues import Cue
 from ..pipeline import FrontEnd, StreamingFrontEnd
+from ..pipeline.meeting import ANY_TURNS
 from ..priors import Speech
 from ..separators import OnlineSeparator, Separator, SpeechExtractor
 from . import cues
@@ -54,6 +55,11 @@ class Settings:
         if front.stft.n_fft > MOST_OVERLAP * front.stft.hop:  # The spectra grow with this ratio.
             raise ValueError(f"front_end.hop must be at least n_fft / {MOST_OVERLAP}")
         return front.to(self.device).eval()
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its separator gives each talker of a meeting an output."""
+        return isinstance(self.separator, Separator) and self.separator.takes_turns(ANY_TURNS)
 
     def digests(self) -> list[str]:
         return [hashlib.sha256(path.read_bytes()).hexdigest() for path in self.sources]
@@ -116,7 +122,9 @@ def _configured(config: dict[str, Any]) -> tuple[Callable, Separator | OnlineSep
     if not isinstance(separator, OnlineSeparator):
         return partial(FrontEnd, separator, **options), separator
     if options.keys() - {"n_fft", "hop"}:
-        raise ValueError("dereverb= and front_end.postfilter= need a batch separator")
+        raise ValueError(
+            "dereverb=, front_end.postfilter= and front_end.align= need a batch separator"
+        )
     return partial(StreamingFrontEnd, separator, **options), separator
 
 

@@ -1,5 +1,6 @@
 """From open utterances to their sources."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy, deepcopy
@@ -13,19 +14,28 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .._util.checks import MAX_MICS, check_count, check_range
-from ..cues import Activity, Cue, Direction, Mask
+from ..cues import Activity, Cue, Direction, Mask, Turn
 from ..data.utterance import Reader, Utterance
 from ..metrics import input_sir
 from ..ops import backend_for
-from ..pipeline import BlockwiseFrontEnd, FrontEnd, StreamingFrontEnd
-from ..pipeline.blocks import block_length
+from ..pipeline import BlockwiseFrontEnd, FrontEnd, MeetingFrontEnd, StreamingFrontEnd
+from ..pipeline.blocks import Fitter, block_length
 from ..separators import Filters, Fit, OnlineSeparator, Status
+from ..stages.clocks import Clocks
 from ..stages.prediction import LEAD, predicted
 from .config import Settings
 from .memory import as_memory_error
 
 WHOLE = 200_000_000  # channels times length, where blocks will not do
 TOO_LARGE = "the samples are too large to process in single precision"
+
+
+class Shift(NamedTuple):
+    """A device that was put on the reference's clock, as in `Clocks`."""
+
+    channels: tuple[int, ...]
+    offset: float  # seconds
+    ppm: float
 
 
 class Piece(NamedTuple):
@@ -35,12 +45,17 @@ class Piece(NamedTuple):
     status: Status
     reference: int | None = None
     dropped: tuple[int, ...] = ()
+    shifts: tuple[Shift, ...] = ()
+    turns: list[Turn] | None = None  # of the whole utterance, if they were sought
 
 
 class Engine:
-    """Threads may share one. They take turns at the device if given a lock as `turn`."""
+    """Threads may share one. They take turns at the device if given a lock as `turn`.
 
-    def __init__(self, settings: Settings) -> None:
+    One that `diarises` finds the talkers of each utterance, and gives an output for each.
+    """
+
+    def __init__(self, settings: Settings, diarises: bool = False) -> None:
         self.settings = settings
         self.scratch: Path | None = None  # see `Reader`
         self.turn: AbstractContextManager = nullcontext()
@@ -49,8 +64,9 @@ class Engine:
             if not isinstance(self.channels, list):
                 raise ValueError(f"channels must be a list such as [0,1], got {self.channels!r}")
             self.channels = [check_count(channel, "channels") for channel in self.channels]
-        self._limit = None if limit is None else int(check_range(limit, "max_samples"))
+        self.limit = None if limit is None else int(check_range(limit, "max_samples"))
         self._fronts: dict[tuple, FrontEnd | StreamingFrontEnd] = {}
+        self.diarises = diarises
 
     def open(self, utterance: Utterance) -> Reader:
         return Reader(utterance, self.channels, self.scratch)
@@ -67,6 +83,8 @@ class Engine:
     @property
     def most_sources(self) -> int:
         separator = self.settings.separator
+        if self.diarises:
+            return MAX_MICS
         if isinstance(separator, OnlineSeparator) or hasattr(separator, "n_src"):
             return getattr(separator, "n_src", None) or MAX_MICS
         return separator.sources(MAX_MICS)
@@ -74,7 +92,8 @@ class Engine:
     def is_short(self, reader: Reader) -> bool:
         """Whether it is fitted whole, and so can share a batch."""
         is_online = isinstance(self.settings.separator, OnlineSeparator)
-        return not (is_online or self._is_uneven(reader)) and reader.samples <= self.block(reader)
+        is_special = is_online or self.diarises or self._is_uneven(reader)
+        return not is_special and reader.samples <= self.block(reader)
 
     def pieces(self, reader: Reader, target: Tensor | None = None) -> Iterator[Piece]:
         """An utterance of any length. `target` is its talker's image, for the oracle."""
@@ -82,6 +101,9 @@ class Engine:
             yield from self.batch([reader], [reader.read()], target)
             return
         position, front = 0, self.front_end(reader)
+        if self.diarises:
+            yield from self._talkers(front, reader)
+            return
         run: Any = self._streamed if isinstance(front, StreamingFrontEnd) else self._in_blocks
         for piece in self._to_the_end(reader) if self._is_uneven(reader) else run(front, reader):
             start, stop = (
@@ -101,7 +123,7 @@ class Engine:
                 raise
         else:
             return [
-                _piece(fit, k, reader.slots, slice(reader.kept.start, reader.kept.stop))
+                piece_of(fit, k, reader.slots, slice(reader.kept.start, reader.kept.stop))
                 for k, reader in enumerate(readers)
             ]
         # Out here, the error no longer holds on to the memory of the attempt.
@@ -123,9 +145,9 @@ class Engine:
 
     def block(self, reader: Reader) -> int:
         """The most samples to fit at once."""
-        mics, whole = len(reader.slots), self._limit or WHOLE
+        mics, whole = len(reader.slots), self.limit or WHOLE
         if not self._needs_whole:
-            return block_length(reader.name, mics, reader.samples, reader.rate, self._limit)
+            return block_length(reader.name, mics, reader.samples, reader.rate, self.limit)
         if reader.samples * mics > whole:
             raise ValueError(
                 f"{reader.name} has {mics} x {reader.samples} samples, "
@@ -168,7 +190,11 @@ class Engine:
             fit = front.estimate(batch, lengths, cue, **keywords)
             if isinstance(fit.demix, Filters):
                 fit = fit._replace(demix=replace(fit.demix, weights=fit.demix.weights.cpu()))
+            fit = fit._replace(clocks=fit.clocks and Clocks(*(part.cpu() for part in fit.clocks)))
             return Fit._make(part.cpu() if isinstance(part, Tensor) else part for part in fit)
+
+    def fitter(self, front: FrontEnd) -> Fitter:
+        return lambda wave, cue: self.fit(front, [wave], cue)
 
     @property
     def _needs_whole(self) -> bool:
@@ -192,12 +218,20 @@ class Engine:
 
     @torch.inference_mode()
     def _in_blocks(self, front: FrontEnd, reader: Reader) -> Iterator[Piece]:
-        def fit(wave: Tensor, cue: Cue | None) -> Fit:
-            return self.fit(front, [wave], cue)
-
-        blockwise = BlockwiseFrontEnd(front, self._limit)
+        blockwise, fit = BlockwiseFrontEnd(front, self.limit), self.fitter(front)
         for found in blockwise.fits(reader.read, reader.samples, self.cue([reader]), fit):
-            yield _piece(found, 0, reader.slots, slice(None))
+            yield piece_of(found, 0, reader.slots)
+
+    @torch.inference_mode()
+    def _talkers(self, front: FrontEnd, reader: Reader) -> Iterator[Piece]:
+        def read(start: int, stop: int) -> Tensor:
+            return reader.read(start, stop).to(self.settings.device)
+
+        meeting = MeetingFrontEnd(front, self.settings.config["meeting"]["talkers"], self.limit)
+        with self.turn:
+            turns, fits = meeting.fits(read, reader.samples, None, self.fitter(front))
+        for found in fits:
+            yield piece_of(found, 0, reader.slots)._replace(turns=turns)
 
     def _streamed(self, front: StreamingFrontEnd, reader: Reader) -> Iterator[Piece]:
         edges = [*range(0, reader.samples, self.block(reader)), reader.samples]
@@ -224,10 +258,19 @@ def _activity(reader: Reader) -> Activity:
     return Activity.of_segments([(a, b) for a, b in spans if a < b])
 
 
-def _piece(fit: Fit, item: int, slots: Sequence[int], kept: slice) -> Piece:
+def piece_of(fit: Fit, item: int, slots: Sequence[int], kept: slice = slice(None)) -> Piece:
     dropped = tuple(slots[k] for k in fit.dropped[item].nonzero().flatten().tolist())
     status, reference = Status(int(fit.status[item])), slots[int(fit.reference[item])]
-    return Piece(fit.output[item, :, kept], status, reference, dropped)
+    devices = defaultdict(list)
+    if fit.clocks is not None:
+        for slot, *clock in zip(slots, *(v[item].tolist() for v in fit.clocks[:2]), strict=True):
+            devices[tuple(clock)].append(slot)
+    shifts = (
+        Shift(tuple(own), round(offset, 5), round(1e6 * drift, 2))
+        for (offset, drift), own in devices.items()
+        if offset or drift
+    )
+    return Piece(fit.output[item, :, kept], status, reference, dropped, tuple(shifts))
 
 
 def check(status: Status) -> None:

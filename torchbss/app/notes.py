@@ -2,9 +2,10 @@
 
 import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ..separators import Status
+from .engine import Shift
 
 NOTES = {
     Status.SILENT: "the recording is silent",
@@ -19,6 +20,8 @@ NOTES = {
     Status.SEVERAL_TALKERS: "several talk at once, and the loudest was kept; give a cue to choose, "
     "or use `torchbss separate`",
     Status.DEPENDENT_CHANNEL: "a channel that only repeats others was left out",
+    Status.UNALIGNED_CHANNEL: "a device could not be aligned with the others, so the best group "
+    "that shares a clock was used{dropped}",
     Status.NOT_CONVERGED: "separator.tol was not reached in separator.n_iter iterations",
 }
 STREAM_NOTES = {
@@ -44,6 +47,15 @@ def note_status(status: Status, reference: int | None, dropped: Collection[int])
     for flag, text in (STREAM_NOTES if reference is None else NOTES).items():
         if flag in status:
             note(text.format(reference=reference, dropped=unused))
+
+
+def note_shifts(shifts: Iterable[Shift]) -> None:
+    for channels, offset, ppm in shifts:
+        note(
+            f"the device with channel{'s' * (len(channels) > 1)} {', '.join(map(str, channels))} "
+            f"was aligned: it started {abs(offset):.3f} s {'early' if offset > 0 else 'late'}, "
+            f"and its clock is {abs(ppm):.1f} ppm {'fast' if ppm > 0 else 'slow'}"
+        )
 
 
 def note_gain(gain: float) -> None:

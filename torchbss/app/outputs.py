@@ -12,12 +12,14 @@ import numpy as np
 from torch import Tensor
 
 from .._util.checks import check_choice, check_range
+from ..cues import Turn
 from ..data import audio
+from ..data.corpus.kaldi import Kaldi
 from ..data.files import Check, explained
 from ..data.resampling import resampled
 from ..data.utterance import Reader
 from ..stages.status import QUIET, Status, joined
-from .engine import Piece, check
+from .engine import Piece, Shift, check
 
 IN_MEMORY = 1 << 24  # bytes of a source; more wait on disk until the peak is known
 CHUNK = 1 << 22
@@ -32,12 +34,15 @@ class Saved:
     status: Status = QUIET
     reference: int | None = None
     dropped: set[int] = field(default_factory=set)
+    shifts: tuple[Shift, ...] = ()
+    turns: list[Turn] | None = None
 
     def take(self, piece: Piece) -> Tensor:
         check(piece.status)
         self.status = joined(self.status, piece.status)
         self.reference = piece.reference
         self.dropped.update(piece.dropped)
+        self.shifts, self.turns = self.shifts or piece.shifts, piece.turns
         return piece.wave
 
 
@@ -56,6 +61,8 @@ class Writer:
             raise ValueError(f"output.rate must be a whole number, got {rate}")
         if subtype is not None:
             check_choice(subtype, "output.subtype", audio.SUBTYPES)
+        elif config.get("meeting", {}).get("corpus") == "kaldi":
+            subtype = Kaldi.subtype
         return cls(rate and int(rate), subtype)
 
     def save(
@@ -66,7 +73,7 @@ class Writer:
         with ExitStack() as stack:
             for wave in resampled(map(saved.take, pieces), reader.rate, saved.rate):
                 if not spools:
-                    saved.paths = paths(len(wave))
+                    saved.paths = paths(0 if saved.turns == [] else len(wave))
                     spools = [stack.enter_context(self._spool(path)) for path in saved.paths]
                 saved.samples += wave.shape[1]
                 for path, spool, samples in zip(saved.paths, spools, wave.numpy(), strict=False):

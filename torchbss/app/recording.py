@@ -1,17 +1,21 @@
 """`torchbss enhance` and `separate` on one recording."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
 from ..data import audio
-from ..data.ownership import UNSEALED, not_ours, seal
+from ..data.corpus.base import Output, Spoken
+from ..data.corpus.found import lists_of
+from ..data.ownership import UNSEALED, check_lists, not_ours, seal, write_lists
 from ..data.utterance import Reader, whole_file
 from .config import Settings
 from .engine import Engine
-from .notes import note, note_gain, note_status
+from .meetings import diarises
+from .notes import note, note_gain, note_shifts, note_status
 from .outputs import Saved, Writer
 
 
@@ -29,23 +33,48 @@ def enhance(source: Path, destination: Path, target: Path | None, settings: Sett
 
 
 def separate(source: Path, folder: Path, settings: Settings) -> None:
-    engine = Engine(settings)
+    engine = Engine(settings, diarises(settings))
     if engine.needs_target:
         raise ValueError("preconditioner=oracle is for `torchbss enhance`")
     check_folder(folder, "OUT_DIR")
+    record = folder / f".{source.stem}.torchbss"
     with engine.open(whole_file(source)) as reader:
         mics = len(reader.slots)
-        paths = [folder / f"{source.stem}_source{index}.wav" for index in range(mics)]
+        count = engine.most_sources if engine.diarises else mics
+        paths = [folder / f"{source.stem}_source{index}.wav" for index in range(count)]
         for path in paths[: engine.most_sources]:
             _check_destination(path, [source], mics)
+        if engine.diarises:
+            check_lists(record, _lists(source, folder, settings, Saved(reader.rate)))
         saved = _save(engine, reader, paths)
+    names = [path.name for path in paths[: len(saved.paths)]]
+    found = f"{saved.samples / saved.rate:.1f} s"
+    if saved.turns is not None:
+        write_lists(record, lists := _lists(source, folder, settings, saved))
+        names += dict.fromkeys(path.relative_to(folder).parts[0] for path in lists)
+        found = f"{_count(saved.paths, 'talker')} and {_count(saved.turns, 'turn')} in {found}"
     for path in filter(Path.exists, paths[len(saved.paths) :]):
         note(f"{path} is not from this run")
-    names, seconds = (
-        ", ".join(p.name for p in paths[: len(saved.paths)]),
-        saved.samples / saved.rate,
-    )
-    print(f"wrote {names} to {folder}: {seconds:.1f} s ({engine.describe(mics)})")
+    print(f"wrote {', '.join(names)} to {folder}: {found} ({engine.describe(mics)})")
+
+
+def _lists(source: Path, folder: Path, settings: Settings, saved: Saved) -> dict[Path, bytes]:
+    """Those that tell of the turns."""
+    kind, home = settings.config["meeting"]["corpus"], Path(os.path.abspath(folder))
+    if kind and "\n" in str(home / source.name):
+        raise ValueError("IN and OUT_DIR must not hold a line break, since lists will name them")
+
+    def file(talker: int) -> Output:
+        key = f"{source.stem}_source{talker}"
+        return Output(key, whole_file(source), home, f"{key}.wav", saved.rate, saved.samples)
+
+    turns = [Spoken(source.stem, *turn, file(turn.talker)) for turn in saved.turns or ()]
+    lists = lists_of(turns, f"{source.stem}.rttm", f"{source.stem}_turns", kind)
+    return {folder / name: content for name, content in lists.items()}
+
+
+def _count(things: Sized, name: str) -> str:
+    return f"{len(things)} {name}{'s' * (len(things) != 1)}"
 
 
 def check_folder(folder: Path, name: str) -> None:
@@ -59,7 +88,11 @@ def _save(engine: Engine, reader: Reader, paths: list[Path], image: Tensor | Non
         note("the input has one channel, so there is nothing to separate")
     paths = [path.resolve() if path.is_symlink() else path for path in paths]
     saved = writer.save(engine.pieces(reader, image), reader, lambda count: paths[:count])
-    note_status(saved.status, saved.reference, saved.dropped)
+    if saved.turns == []:
+        note("no speech was heard, so there is no file for a talker")
+    else:
+        note_status(saved.status, saved.reference, saved.dropped)
+    note_shifts(saved.shifts)
     note_gain(saved.gain)
     return saved
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterable, Mapping
+from io import BytesIO
 from pathlib import Path
 
 from . import audio, files
@@ -34,6 +36,26 @@ def _stated(path: Path) -> bytes | None:
 def _digest(path: Path) -> bytes:
     with path.open("rb") as file:
         return files.sha256(file, SEAL.sub(UNSEALED.encode(), file.read(HEADER), 1)).encode()
+
+
+def check_lists(record: Path, paths: Iterable[Path], contents: Iterable[bytes] = ()) -> None:
+    """Lists cannot hold a hash of themselves, so a `record` beside them has those of ours."""
+    known = {*(record.read_bytes().split() if record.is_file() else ()), *map(_hashed, contents)}
+    for path in filter(os.path.lexists, paths):
+        if not path.is_file() or _hashed(path.read_bytes()) not in known:
+            raise ValueError(not_ours(path))
+
+
+def write_lists(record: Path, lists: Mapping[Path, bytes]) -> None:
+    check_lists(record, lists, lists.values())
+    before = record.read_bytes().split() if record.is_file() else []
+    files.write(record, b"\n".join(dict.fromkeys([*before, *map(_hashed, lists.values())])))
+    for path, content in lists.items():
+        files.write(path, content)
+
+
+def _hashed(content: bytes) -> bytes:
+    return files.sha256(BytesIO(content)).encode()
 
 
 def check_nothing_is_lost(path: Path, draft: Path, may_be_older: bool) -> None:

@@ -29,6 +29,14 @@ class Track(NamedTuple):
         return [self.source] if isinstance(self.source, Path) else getattr(self.source, "files", ())
 
 
+class Stretch(NamedTuple):
+    """From the start of some turns to their end, with all turns nearby as (speaker, start, end)."""
+
+    start: float
+    end: float
+    turns: tuple[tuple[str, float, float], ...]
+
+
 class Utterance(NamedTuple):
     id: str
     recording: str  # the id of what it is a part of
@@ -44,6 +52,15 @@ class Utterance(NamedTuple):
     picked: tuple[int, ...] | None = None  # the channels that its list selects, over all tracks
     # Other audio that its list pairs with it by time, by the key that names it there.
     companions: tuple[tuple[str, "Utterance"], ...] = ()
+    # Of a turn: its speaker and its words as its list has them, and what it is enhanced with.
+    label: str = ""
+    text: str | None = None
+    stretch: Stretch | None = None
+
+    @property
+    def unit(self) -> object:
+        """The same for utterances that share their work."""
+        return self.id if self.stretch is None else (self.recording, self.stretch.start)
 
     @property
     def files(self) -> list[Path]:

@@ -26,11 +26,11 @@ __all__ = ["Diarisation", "diarise"]
 # In seconds.
 WINDOW = 60
 SAMPLE = 40  # of a longer recording, on which its channels are screened and whitened
-PAUSE = 1.0  # A shorter one does not end a turn.
-MARGIN = 0.2  # on either side of a turn, for its faint first and last sounds
+PAUSE = 1.25  # A shorter one does not end a turn.
+MARGIN = 0.3  # on either side of a turn, for its faint first and last sounds
 
 # Of `presence`.
-BEGUN, GOING_ON = 0.45, 0.15  # A turn must reach the first, and lasts while it is over the second.
+BEGUN, GOING_ON = 0.45, 0.1  # A turn must reach the first, and lasts while it is over the second.
 CLEARLY = 0.5
 LEAST_PRIOR = 0.05  # the least activity within a turn
 
@@ -74,8 +74,8 @@ def diarise(
         return Diarisation([], Activity(torch.zeros(1, 1, 1), step_rate))
     inside = Activity.of_turns(turns)
     assert inside.rate is not None
-    surely = Activity(heard[None, order].clamp(0, 1), step_rate)
-    surely = surely.at(torch.arange(inside.values.shape[2]), inside.rate).values
+    times = torch.arange(inside.values.shape[2])
+    surely = Activity(heard[None, order].clamp(0, 1), step_rate).at(times, inside.rate).values
     return Diarisation(turns, Activity(inside.values * surely.clamp_min(LEAST_PRIOR), inside.rate))
 
 

@@ -16,8 +16,8 @@ from .places import Place
 from .signatures import parts
 
 # Cosines.
-SAME_PLACE, UNRELATED = 0.45, 0.25  # of the echoes
-SAME_DIRECTION = 0.55
+SAME_PLACE, UNRELATED = 0.35, 0.3  # of the echoes
+SAME_DIRECTION = 0.6
 # In steps, of which a second has eight.
 AT_ONCE = 4
 RETURN = 60  # A place that is heard again after such a pause is one that its talker keeps.

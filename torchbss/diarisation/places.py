@@ -11,15 +11,15 @@ from torch.nn.functional import avg_pool1d
 from ..linalg import TINY, unit
 from .signatures import Steps, parts
 
-SEGMENT = 4  # steps, which are clustered together
-LEAST_SEGMENTS = 3  # of a place
+SEGMENT = 8  # steps that are clustered as one. With fewer, vowels and fricatives would part.
+LEAST_SEGMENTS = 2  # of a place
 SPEECH, CLEAR = 0.004, 0.12  # the least weight of speech: as such, and beside the clearest speech
 ALIKE = 0.6  # the cosine between the segments of a cluster
 # A cluster is no new place if others make up these shares of its signature, or of its echoes.
 KNOWN, KNOWN_ECHOES, MIXED = 0.7, 0.25, 0.8
 SMOOTHING = 3  # steps
 LEADING = 0.75  # the share of a step from which it is a talker's own
-RIDGE = 0.01
+RIDGE = 0.03
 
 
 class Place(NamedTuple):
@@ -30,6 +30,13 @@ class Place(NamedTuple):
 
 def find_places(steps: Steps) -> Tensor:
     """Their signatures, (place, entry), each with a norm of one."""
+    found, is_speech = _clustered(steps), steps.speech > _least(steps.speech)
+    if len(found) or is_speech.sum() < SMOOTHING:
+        return found
+    return unit(steps.signatures[is_speech].sum(0, keepdim=True))  # too little to tell apart
+
+
+def _clustered(steps: Steps) -> Tensor:
     signatures, speech = (
         part[: len(part) // SEGMENT * SEGMENT].unflatten(0, (-1, SEGMENT)).mean(1) for part in steps
     )
@@ -58,7 +65,7 @@ def find_places(steps: Steps) -> Tensor:
 def presence(steps: Steps, signatures: Tensor, owners: Tensor) -> Tensor:
     """How much each talker is heard, (talker, step). It is near one while they speak alone.
 
-    Each step is fitted as a sum of the `signatures`, whose talkers `owners`, (talker, place), marks.
+    Each step is fitted as a sum of the `signatures`. `owners`, (talker, place), says whose each is.
     """
     gram = signatures @ signatures.T + RIDGE * torch.eye(len(signatures))
     found = _smooth(owners @ torch.linalg.solve(gram, signatures @ steps.signatures.T)).clamp_min(0)
@@ -68,7 +75,7 @@ def presence(steps: Steps, signatures: Tensor, owners: Tensor) -> Tensor:
     own = (found > LEADING * total) & is_speech
     usual = total[is_speech].median()
     each = [
-        row[mask].median() if mask.sum() >= SEGMENT * LEAST_SEGMENTS else usual
+        row[mask].median() if mask.sum() >= SEGMENT else usual
         for row, mask in zip(found, own, strict=True)
     ]
     return found / (torch.stack(each)[:, None] + TINY)

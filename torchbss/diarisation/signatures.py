@@ -6,6 +6,7 @@ their signatures. The mean over a band of bins tells the talker's *direction*, a
 as a seated talker moves. The rest is made by *echoes*, and is a fingerprint of the exact place.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -73,7 +74,7 @@ class Signatures:
         wave = wave[self.channels] - wave[self.channels].mean(1, keepdim=True)
         wave = wave * inverse(wave.abs().max())
         X = self.stft(wave[None])[..., : wave.shape[1] // self.step * 2 * FRAMES]
-        power = sum(abs2(x) for x in X.unbind(2)).mT  # type: ignore[attr-defined]
+        power = reduce(torch.add, map(abs2, X.unbind(2))).mT
         lengths = torch.tensor(X.shape[3:], device=X.device)
         share = self.prior.gain(power, lengths, self.rate).mT[:, self.bins, ::2].square()
         power, z = power.mT[:, self.bins, ::2], self.whiten @ X[:, self.bins, :, ::2]

@@ -26,9 +26,11 @@ class FrontEnd(nn.Module):
 
     The output has the input's length and dtype and is aligned with it. Its stages, in order, are:
 
-        align, remove_offset, STFT, dereverb, the separator's `screen`, separator, scaling, postfilter
+        align, remove_offset, STFT, dereverb, the separator's `screen`, separator, scaling,
+        postfilter
 
-    Each but `align` may be any module, and each may be False to drop it. docs/stages.md says how each is called.
+    Each may be False to drop it, and each but `align` may be any module. docs/stages.md says how
+    each is called.
 
     Args:
         separator: `SpeechExtractor()` by default. False stands for `Passthrough()`.

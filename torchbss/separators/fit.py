@@ -40,7 +40,9 @@ class Fit(NamedTuple):
         """Of a recording that was put on one clock first."""
         if clocks is None:
             return self
-        clocks = Clocks(*(field.to(self.dropped.device).expand_as(self.dropped) for field in clocks))
+        clocks = Clocks(
+            *(field.to(self.dropped.device).expand_as(self.dropped) for field in clocks)
+        )
         # Unaligned channels were made silent, which must not pass for a fault of theirs.
         only_those = clocks.unaligned.any(1) & (self.dropped <= clocks.unaligned).all(1)
         status = self.status & ~Status.DEAD_CHANNEL.where(only_those) | flags_of(clocks)

@@ -15,7 +15,8 @@ from torch import Tensor
 from ...data.journal import Journal, Record
 from ...data.utterance import Reader, Utterance
 from ...separators import Status
-from ..engine import Engine, Piece
+from ..engine import Engine, Piece, Shift
+from ..meetings import turn_pieces
 from ..memory import as_memory_error
 from ..notes import flag_names
 from ..outputs import Writer
@@ -34,7 +35,10 @@ class Task(NamedTuple):
 
 
 def plan(tasks: Sequence[Task], engine: Engine, seconds: float, threads: int) -> list[list[Task]]:
-    """Batches of one rate and array and of like length, that are at most `seconds` once padded."""
+    """Batches of one rate and array and of like length, that are at most `seconds` once padded.
+
+    The turns of a stretch are a batch of their own.
+    """
 
     def measure(task: Task) -> tuple[tuple, float] | None:
         try:
@@ -44,9 +48,13 @@ def plan(tasks: Sequence[Task], engine: Engine, seconds: float, threads: int) ->
         except FAULTS:  # It will fail again, and then be reported.
             return None
 
+    stretches, kinds = defaultdict(list), defaultdict(list)
+    for task in tasks:
+        if task.utterance.stretch and task.wanted:
+            stretches[task.utterance.unit].append(task)
+    batches, tasks = [*stretches.values()], [t for t in tasks if t.utterance.stretch is None]
     if not seconds:
-        return [[task] for task in tasks if task.wanted]
-    batches, kinds = [], defaultdict(list)
+        return batches + [[task] for task in tasks if task.wanted]
     with ThreadPoolExecutor(threads) as pool:
         for task, found in zip(tasks, pool.map(measure, tasks), strict=True):
             if found is None:
@@ -79,8 +87,9 @@ class Job:
                 try:
                     with ExitStack() as own, as_memory_error():
                         reader = own.enter_context(self.engine.open(task.utterance))
-                        wave = reader.read() if self.engine.is_short(reader) else None
-                        if wave is None:  # The others are closed at once, to spare descriptors.
+                        is_alone = task.utterance.stretch is None
+                        wave = reader.read() if is_alone and self.engine.is_short(reader) else None
+                        if is_alone and wave is None:  # The rest are closed, to spare descriptors.
                             stack.enter_context(own.pop_all())
                     opened.append((task, reader, wave))
                 except FAULTS as error:
@@ -96,6 +105,11 @@ class Job:
     def _results(self, opened: list[tuple[Reader, Tensor | None]]) -> list[Result]:
         """Together if they can be, and otherwise each alone."""
         readers, waves = [r for r, _ in opened], [wave for _, wave in opened if wave is not None]
+        if readers and readers[0].utterance.stretch:
+            try:
+                return [*turn_pieces(self.engine, readers)]
+            except FAULTS as error:
+                return [error.with_traceback(None)] * len(readers)
         if len(opened) == 1 and not waves:
             return [self.engine.pieces(readers[0])]
         if waves and len(waves) == len(opened):
@@ -119,7 +133,7 @@ class Job:
 
         if isinstance(pieces, Exception):
             return failure(task.utterance, pieces)
-        began = time.perf_counter()
+        began, most = time.perf_counter(), max(len(reader.slots), self.engine.most_sources)
         companions = {key: task.claim.companion(key) for key, _ in task.utterance.companions}
         try:
             with as_memory_error():
@@ -128,7 +142,7 @@ class Job:
                     with Reader(other, scratch=self.engine.scratch) as companion:
                         self.writer.copy(companion, self.journal.folder / companions[key])
         except FAULTS as error:  # What was written before that goes again.
-            self.journal.remove([*task.claim.names(len(reader.slots)), *companions.values()])
+            self.journal.remove([*task.claim.names(most), *companions.values()])
             return failure(task.utterance, error)
         writing = time.perf_counter() - began
         timing = {"read": reading, "fit": fitting, "write": writing}
@@ -147,11 +161,17 @@ class Job:
             "missing": [*task.utterance.missing],
             "gain": saved.gain,
             **({"companions": companions} if companions else {}),
+            **({"clocks": [*map(_shift, saved.shifts)]} if saved.shifts else {}),
+            **({} if saved.turns is None else {"turns": [*map(list, saved.turns)]}),
             "seconds": {
                 name: round(value, 5)
                 for name, value in (timing | {"total": reading + fitting + writing}).items()
             },
         }
+
+
+def _shift(shift: Shift) -> Record:
+    return shift._asdict() | {"channels": [*shift.channels]}
 
 
 def failure(utterance: Utterance, error: Exception) -> Record:

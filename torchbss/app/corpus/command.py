@@ -18,6 +18,7 @@ from ...data.utterance import UNEVEN, Utterance
 from ...separators import OnlineSeparator
 from ..config import Settings
 from ..engine import Engine
+from ..meetings import diarises
 from ..notes import note
 from ..outputs import Writer
 from . import workers
@@ -45,16 +46,19 @@ def run(
 ) -> int:
     """Do this process's share of what is left. Returns the exit status."""
     began, options = time.perf_counter(), _checked(settings, rttm)
-    engine, writer = Engine(settings), Writer.of(settings.config)
+    engine, writer = (
+        Engine(settings, diarises(settings, rttm is not None)),
+        Writer.of(settings.config),
+    )
     if engine.needs_target:
         raise ValueError("preconditioner=oracle is for one recording")
     corpus = open_corpus(source, options["allow_pipes"], pattern)
     if rttm is not None:
-        cut_into_turns(corpus, rttm, options["context"])
+        cut_into_turns(corpus, rttm, options["context"], settings.takes_turns)
     if corpus.subtype and options["format"] != "wav":
         corpus.notes.append("Kaldi itself reads only WAV, though ESPnet and Lhotse take FLAC")
     context = DistributedContext.of(options, settings.device)
-    with Destination(folder, corpus, settings, command, engine.most_sources) as destination:
+    with Destination(folder, corpus, settings, command, engine) as destination:
         before, journal = destination.take(options["overwrite"]), destination.journal
         writer.subtype, writer.check = writer.subtype or corpus.subtype, journal.will_write
         writer.drafts = engine.scratch = journal.drafts
@@ -120,7 +124,8 @@ def _begin(
 ) -> tuple[list[Task], dict[str, Record]]:
     """This process's tasks, and by id the records that claim those that are left."""
     tasks, pending, stale = [], {}, []
-    for index, utterance in enumerate(destination.corpus.utterances):
+    corpus = destination.corpus
+    for index, utterance in zip(corpus.units(), corpus.utterances, strict=True):
         if not context.is_mine(index):
             continue
         old, made = before.get(utterance.id), destination.made_from(utterance)
@@ -192,7 +197,9 @@ def _finish(
         return _unreachable(utterance) or (record if holds else None)
 
     records = [*map(outcome, corpus.utterances)]
-    own = [record for index, record in enumerate(records) if context.is_in_shard(index)]
+    own = [
+        r for index, r in zip(corpus.units(), records, strict=True) if context.is_in_shard(index)
+    ]
     for text in corpus.notes:
         note(text)
     summarise([record for record in own if record], before, seconds)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache, cached_property
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -16,11 +17,13 @@ from filelock import FileLock, Timeout
 from ..._util.checks import MAX_MICS
 from ...data import files
 from ...data.corpus import Corpus, Output
-from ...data.corpus.base import digest, safe
+from ...data.corpus.base import Spoken, digest, safe
+from ...data.corpus.found import lists_of
 from ...data.journal import CONFIG, FORMAT, REPORT, Journal, Record, written_for
 from ...data.ownership import not_ours
 from ...data.utterance import Utterance
 from ..config import Settings, differences
+from ..engine import Engine
 from ..recording import check_folder
 
 OVERWRITE = "choose another OUT, or replace them with corpus.overwrite=true"
@@ -47,7 +50,7 @@ class Destination(ExitStack):
     """While it is open, no run with other settings or another corpus can take the folder."""
 
     def __init__(
-        self, folder: Path, corpus: Corpus, settings: Settings, command: str, sources: int
+        self, folder: Path, corpus: Corpus, settings: Settings, command: str, engine: Engine
     ) -> None:
         super().__init__()
         check_folder(folder, "OUT")
@@ -65,7 +68,8 @@ class Destination(ExitStack):
             "sha256": settings.digests(),
         }
         self.key = digest(yaml.safe_dump(_decisive(self.config)))
-        self._sources, self._listing = sources, cache(self._list)
+        self._sources, self._listing = engine.most_sources, cache(self._list)
+        self._diarises = engine.diarises
 
     def take(self, overwrite: bool) -> dict[str, Record]:
         """Refuse what would lose or mix anything, and return what was done here before."""
@@ -137,7 +141,7 @@ class Destination(ExitStack):
             for claim in [self.claims[u.id]]
             for ending, name in zip(claim.endings(1), claim.names(1), strict=True)
         ]
-        return [*self.corpus.manifests(outputs)]
+        return [*self.corpus.manifests(outputs), *self._turn_lists([])]
 
     def files_of(self, record: Record) -> list[str]:
         """Those that were there when this run began, and that a run may have written."""
@@ -160,7 +164,16 @@ class Destination(ExitStack):
 
     def complete(self, records: Sequence[Record]) -> list[str]:
         """Write the report and the lists, from a record for each utterance. Returns their names."""
-        lists, old = self.corpus.manifests([*self._outputs(records)]), self.journal.lists()
+        each = [
+            [*self._outputs(*pair)] for pair in zip(self.corpus.utterances, records, strict=True)
+        ]
+        lists, old = self.corpus.manifests([*chain.from_iterable(each)]), self.journal.lists()
+        turns = (
+            Spoken(record["id"], talker, start, end, outputs[talker])
+            for record, outputs in zip(records, each, strict=True)
+            for talker, start, end in record.get("turns", ())
+        )
+        lists |= self._turn_lists([*turns])
         public = ({k: v for k, v in r.items() if k != "made"} | {"format": FORMAT} for r in records)
         lists[REPORT] = b"".join(map(files.json_line, public))
         self.journal.read_written()  # Other shards may have added to it.
@@ -175,19 +188,16 @@ class Destination(ExitStack):
         self.journal.clear_drafts()
         return [*lists]
 
-    def _outputs(self, records: Sequence[Record]) -> Iterator[Output]:
-        for utterance, record in zip(self.corpus.utterances, records, strict=True):
-            endings = self.claims[utterance.id].endings(len(record["outputs"]))
-            for name, ending in zip(record["outputs"], endings, strict=False):
-                size = record["rate"], record["samples"]
-                yield Output(
-                    utterance.id + ending,
-                    utterance,
-                    self.folder,
-                    name,
-                    *size,
-                    record.get("companions", {}),
-                )
+    def _outputs(self, utterance: Utterance, record: Record) -> Iterator[Output]:
+        endings = self.claims[utterance.id].endings(len(record["outputs"]))
+        for name, ending in zip(record["outputs"], endings, strict=False):
+            rest = record["rate"], record["samples"], record.get("companions", {})
+            yield Output(utterance.id + ending, utterance, self.folder, name, *rest)
+
+    def _turn_lists(self, turns: Sequence[Spoken]) -> dict[str, bytes]:
+        if not self._diarises:
+            return {}
+        return lists_of(turns, "turns.rttm", "turns", self.config["meeting"]["corpus"])
 
     def _write(self, name: str, content: bytes) -> None:
         files.write(self.folder / name, content, self.journal.drafts, self.journal.will_write)
@@ -218,7 +228,17 @@ class Destination(ExitStack):
 def _decisive(config: dict[str, Any]) -> dict[str, Any]:
     """The settings that shape the outputs. Format 1 hashes a version too, which stays the same."""
     corpus = {key: config["corpus"][key] for key in ("format", "context")}
-    return config | {"corpus": corpus, "version": "0.4.0", "device": None, "checkpoint": None}
+    # It lacks later settings, so those count only where they are given.
+    front = {k: v for k, v in config["front_end"].items() if k != "align" or v is not None}
+    is_given = any(value is not None for value in config.get("meeting", {}).values())
+    config = {key: value for key, value in config.items() if key != "meeting" or is_given}
+    return config | {
+        "front_end": front,
+        "corpus": corpus,
+        "version": "0.4.0",
+        "device": None,
+        "checkpoint": None,
+    }
 
 
 def fingerprint(utterance: Utterance) -> str:
@@ -233,7 +253,11 @@ def fingerprint(utterance: Utterance) -> str:
 
     tracks = [(getattr(source, "recipe", None), channels) for source, channels in utterance.tracks]
     times = utterance.start, utterance.end, utterance.context, utterance.turns
-    more = [*(utterance.picked or ()), *(fingerprint(other) for _, other in utterance.companions)]
+    more: list = [
+        *(utterance.picked or ()),
+        *(fingerprint(other) for _, other in utterance.companions),
+    ]
+    more += [utterance.stretch] if utterance.stretch else []
     return digest(
         json.dumps([tracks, [*map(stamp, utterance.files)], times, utterance.slots, *more])
     )

@@ -12,12 +12,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...cues import Activity, Turn
 from ...data import files
 from ...data.corpus import Corpus, open_corpus, paired
+from ...data.corpus.turn_lists import Turns
+from ...data.corpus.turns import turns_by_recording
 from ...data.resampling import resample
 from ...data.utterance import UNEVEN, Reader, Utterance
 from ..engine import Engine
 from ..notes import note
+
+
+class Said(NamedTuple):
+    turn: Turn
+    text: str | None
 
 
 class Case(NamedTuple):
@@ -28,6 +36,7 @@ class Case(NamedTuple):
     reader: Reader | None = None  # closed; for its array's layout
     outputs: Tensor | None = None  # (source, sample), if they are given
     dry: Tensor | None = None  # (talker, sample), each without the room
+    turns: list[Said] | None = None  # of a meeting
 
 
 def cases(
@@ -37,16 +46,28 @@ def cases(
     outputs: Path | None,
     engine: Engine,
     pattern: str | None,
+    turns: Path | None,
 ) -> dict[str, Callable[[], Case]]:
     """A loader for each id."""
     config, texts = engine.settings.config, {} if text is None else files.table(text)
     if scenes := sorted(path.glob("*.npz")) if path.is_dir() else [path] * (path.suffix == ".npz"):
-        if references or outputs or config["channels"] is not None:
-            raise ValueError("--references, --outputs and channels= are not for .npz scenes")
-        load = partial(_scene, talkers=config["talkers"])
+        if references or outputs or turns or config["channels"] is not None:
+            raise ValueError(
+                "--references, --outputs, --turns and channels= are not for .npz scenes"
+            )
+        load = partial(_scene, talkers=config["talkers"], meetings=engine.settings.takes_turns)
         return {scene.stem: partial(load, scene, texts.get(scene.stem)) for scene in scenes}
     opened = partial(open_corpus, allow_pipes=config["allow_pipes"], pattern=pattern)
     corpus = opened(path)
+    if turns is not None:
+        if references or outputs or text or not engine.settings.takes_turns:
+            raise ValueError(
+                "--turns needs separator=speech or gss, and no --references, --outputs or --text"
+            )
+        listed, keys = turns_by_recording(recordings := corpus.recordings(), turns)
+        return {
+            r.id: partial(_meeting, engine, r, listed.get(keys.get(r.id, ""))) for r in recordings
+        }
     texts = corpus.texts() if text is None else texts
     images = [paired(corpus, opened(other)) for other in references]
     given = [] if outputs is None else _outputs(corpus, opened(outputs))
@@ -89,6 +110,18 @@ def _recording(
     return Case(wave, reader.rate, torch.stack(talkers) if talkers else None, text, reader, sources)
 
 
+def _meeting(engine: Engine, recording: Utterance, turns: Turns | None) -> Case:
+    if not turns:
+        raise ValueError("--turns has none for it")
+    said = [
+        Said(Turn(k, *span), text)
+        for k, speaker in enumerate(sorted(turns))
+        for span, text in turns[speaker].items()
+    ]
+    with engine.open(recording) as reader:
+        return Case(reader.read(), reader.rate, None, None, reader, turns=said)
+
+
 def _like(utterance: Utterance, recording: Reader) -> Tensor:
     """At the recording's rate and length, with one channel or with the same ones."""
     with Reader(utterance) as reader:
@@ -102,17 +135,27 @@ def _like(utterance: Utterance, recording: Reader) -> Tensor:
     return pad(wave, (0, recording.samples - wave.shape[1]))
 
 
-def _scene(path: Path, text: str | None, talkers: int) -> Case:
+def _scene(path: Path, text: str | None, talkers: int, meetings: bool) -> Case:
     try:
         with files.explained("read", path), np.load(path, allow_pickle=False) as scene:
             found: dict[str, Any] = dict(scene)
+        said = _said(found) if meetings and "turns" in found else None
+        talkers = talkers if said is None else 1 + max(one.turn.talker for one in said)
         images, rate = torch.from_numpy(found["images"]).float(), int(found["rate"])
         dry = torch.from_numpy(found["dry"]).float()[:talkers] if "dry" in found else None
     except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path} must hold images, (source, mic, sample), and rate") from error
+        raise ValueError(
+            f"{path} must hold images, (source, mic, sample), and rate; turns are (turn, 3)"
+        ) from error
     if images.ndim != 3 or len(images) < talkers or not images.isfinite().all():
         raise ValueError(f"{path} must hold {talkers} or more finite images, (source, mic, sample)")
     if dry is not None and (dry.shape != (talkers, images.shape[2]) or not dry.isfinite().all()):
         raise ValueError(f"dry in {path} must be finite, (talker, sample), and as long as images")
     text = text or str(found.get("text", "")) or None
-    return Case(images.sum(0), rate, images[:talkers], text, dry=dry)
+    return Case(images.sum(0), rate, images[:talkers], text, dry=dry, turns=said)
+
+
+def _said(scene: dict[str, Any]) -> list[Said]:
+    Activity.of_turns(turns := scene["turns"].tolist())  # It checks them.
+    texts = [*map(str, scene["text"])] if "text" in scene else [None] * len(turns)
+    return [Said(Turn(int(k), a, b), text) for (k, a, b), text in zip(turns, texts, strict=True)]

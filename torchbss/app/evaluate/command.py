@@ -20,6 +20,7 @@ from ..memory import as_memory_error
 from ..notes import note
 from ..recogniser import recogniser_of
 from .cases import cases
+from .meetings import score_meeting
 from .scores import RECOGNISER_RATE, Scores, score
 
 REPORT_LINE = re.compile(
@@ -39,7 +40,13 @@ def evaluate(args: Namespace, settings: Settings) -> int:
     if args.out is not None and args.out.exists() and not _is_report(args.out):
         raise ValueError(f"{args.out} exists, and is not an earlier report")
     loaders = cases(
-        args.input, args.references, args.text, args.outputs, engine, args.channel_pattern
+        args.input,
+        args.references,
+        args.text,
+        args.outputs,
+        engine,
+        args.channel_pattern,
+        args.turns,
     )
 
     @cache
@@ -60,10 +67,11 @@ def evaluate(args: Namespace, settings: Settings) -> int:
         except (ValueError, OSError, MemoryError) as error:
             lines.append(_failure(key, error))
             continue
-        model = None if case.text is None else recogniser()  # Its failure is not this case's.
+        texts = [case.text] if case.turns is None else [said.text for said in case.turns]
+        model = None if None in texts else recogniser()  # Its failure is not this case's.
         try:
             with as_memory_error():
-                results[key] = score(case, engine, model)
+                results[key] = (score if case.turns is None else score_meeting)(case, engine, model)
         except (ValueError, MemoryError) as error:
             lines.append(_failure(key, error))
             continue
@@ -139,6 +147,15 @@ def _row(title: str, each: Sequence[Scores]) -> str:
     values = [[scores[key] for scores in each if key in scores] for key in COLUMNS]
     cells = [f"{statistics.fmean(column):.2f}" if column else "-" for column in values]
     errors, words = (sum(scores.get(key, 0) for scores in each) for key in ("errors", "words"))
-    return title + "".join(
-        f"{cell:>9}" for cell in [*cells, f"{100 * errors / words:.1f}" if words else "-"]
-    )
+    cells.append(f"{100 * errors / words:.1f}" if words else "-")
+    return title + "".join(f"{cell:>9}" for cell in cells) + _diarisation(each)
+
+
+def _diarisation(each: Sequence[Scores]) -> str:
+    """For meetings whose turns were sought."""
+    if not (own := [scores for scores in each if "talkers" in scores]):
+        return ""
+    keys = "wrong_seconds", "speech_seconds", "talkers", "true_talkers"
+    wrong, speech, talkers, true = (sum(scores[key] for scores in own) for key in keys)
+    rate = f"{100 * wrong / speech:.1f} %" if speech else "-"
+    return f"  DER {rate}, {talkers} talkers for {true}"

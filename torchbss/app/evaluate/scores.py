@@ -93,14 +93,14 @@ def _ratios(case: Case, estimate: Estimate) -> tuple[Scores, int]:
     if not talkers.any(1).all():
         raise ValueError("a reference is silent")
     references = torch.cat([talkers, noise[None]]) if is_noisy else talkers
-    sdr, sir = torch.stack([_against_each(references, y) for y in estimate.sources], 2)[
+    sdr, sir = torch.stack([against_each(references, y) for y in estimate.sources], 2)[
         :, : len(talkers)
     ]
     # One output alone is held to the first talker.
     wanted, outputs = best_pairs(sdr if len(estimate.sources) > 1 else sdr[:1])
     scores = {"sdr": sdr[wanted, outputs].mean(), "sir": sir[wanted, outputs].mean()}
     pairs = zip(talkers[wanted], estimate.sources[outputs], strict=True)
-    scores["stoi"] = torch.tensor([_stoi(*pair, case.rate) for pair in pairs]).mean()
+    scores["stoi"] = torch.tensor([intelligibility(*pair, case.rate) for pair in pairs]).mean()
     if (
         is_whole
         and estimate.demix is not None
@@ -115,7 +115,7 @@ def _ratios(case: Case, estimate: Estimate) -> tuple[Scores, int]:
     return {key: round(float(v), 3) for key, v in scores.items() if v.isfinite()}, outputs[0]
 
 
-def _stoi(reference: Tensor, output: Tensor, rate: int) -> float:
+def intelligibility(reference: Tensor, output: Tensor, rate: int) -> float:
     """In per cent; NaN with under 0.4 s of speech, of which pystoi only warns."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -123,7 +123,7 @@ def _stoi(reference: Tensor, output: Tensor, rate: int) -> float:
     return torch.nan if found == TOO_SHORT else 100 * found
 
 
-def _against_each(references: Tensor, output: Tensor) -> Tensor:
+def against_each(references: Tensor, output: Tensor) -> Tensor:
     """SDR and SIR of one output as an estimate of each reference, (2, reference)."""
     if output.shape[0] <= TAPS * len(references):
         raise ValueError(f"it is too short for SDR with {TAPS} taps")

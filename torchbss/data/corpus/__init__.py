@@ -1,25 +1,20 @@
 """The field's corpus formats. Each lists its utterances, and describes outputs in its own terms."""
 
-import json
 from pathlib import Path
-from typing import Any
 
-from .. import files
 from ..utterance import Utterance
-from .base import Corpus, Output
+from .base import Corpus, Output, is_manifest, json_entries
 from .folder import Folder
 from .kaldi import Kaldi
 from .nemo import KEYS, NeMo
-from .rttm import cut_into_turns
+from .turns import cut_into_turns
 
 __all__ = ["Corpus", "Output", "cut_into_turns", "is_corpus", "open_corpus", "paired"]
-
-MANIFESTS = ".json", ".jsonl", ".json.gz", ".jsonl.gz"
 
 
 def is_corpus(path: Path) -> bool:
     """Whether it is more than an audio file."""
-    return path.is_dir() or path.name.lower().endswith((*MANIFESTS, ".scp"))
+    return path.is_dir() or is_manifest(path) or path.name.lower().endswith(".scp")
 
 
 def open_corpus(path: Path, allow_pipes: bool = False, pattern: str | None = None) -> Corpus:
@@ -61,7 +56,7 @@ def _open(path: Path, allow_pipes: bool, pattern: str | None) -> Corpus:
         return Kaldi(path, allow_pipes)
     if not is_corpus(path):
         return Folder(path)
-    entries = _entries(path)
+    entries = json_entries(path)
     if not entries or entries[0][1].keys() & KEYS:
         return NeMo(path, entries)
     if not entries[0][1].keys() & {"sources", "recording", "tracks"}:
@@ -73,20 +68,3 @@ def _open(path: Path, allow_pipes: bool, pattern: str | None) -> Corpus:
     except ImportError as error:
         raise ValueError(f"{path} needs the extra torchbss[lhotse]: {error}") from error
     return Lhotse(path, entries, allow_pipes)
-
-
-def _entries(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    """The objects of a JSON list or of JSON lines, each after its place."""
-    lines = [*files.lines(path)]
-    is_list = bool(lines) and lines[0][1].startswith("[")
-    found = []
-    for place, text in [(str(path), "\n".join(line for _, line in lines))] if is_list else lines:
-        try:
-            value = json.loads(text)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"{place}: not valid JSON: {error}") from None
-        for entry in value if is_list else [value]:
-            if not isinstance(entry, dict):
-                raise ValueError(f"{place}: expected a JSON object, got {entry!r}")
-            found.append((place, entry))
-    return found

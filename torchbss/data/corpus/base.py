@@ -1,6 +1,7 @@
 """What the formats share."""
 
 import hashlib
+import json
 import math
 import os
 import re
@@ -8,8 +9,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from .. import files
 from ..utterance import Utterance
 
 NOT_RUN = "is a shell command, which is run only with corpus.allow_pipes=true"
@@ -37,6 +39,24 @@ class Output(NamedTuple):
         return self.samples / self.rate
 
 
+class Spoken(NamedTuple):
+    """A turn that was found, in the file of its talker."""
+
+    recording: str
+    talker: int
+    start: float
+    end: float
+    file: Output
+
+    @property
+    def speaker(self) -> str:
+        return f"{listable(self.recording)}_source{self.talker}"
+
+    @property
+    def id(self) -> str:
+        return f"{self.speaker}-{round(1000 * self.start):08d}-{round(1000 * self.end):08d}"
+
+
 class Corpus:
     """Utterances with distinct ids."""
 
@@ -57,6 +77,11 @@ class Corpus:
                     "so a turn could mean either; give each array a list of its own"
                 )
         return [*whole.values()]
+
+    def units(self) -> list[int]:
+        """For each utterance, the number of the work that it is part of. Turns may share theirs."""
+        numbers: dict[object, int] = {}
+        return [numbers.setdefault(u.unit, len(numbers)) for u in self.utterances]
 
     def texts(self) -> dict[str, str]:
         """Transcripts by utterance id."""
@@ -93,6 +118,11 @@ def safe(name: str) -> str:
     return f"{found.encode()[: NAME_BYTES - 20].decode(errors='ignore')}-{digest(name)}"
 
 
+def listable(name: str) -> str:
+    """As one field of a line."""
+    return re.sub(r"\s", "_", name)
+
+
 def distinct(options: Sequence[Sequence[str]], key: Callable[[str], str] = str) -> list[str]:
     """For each item the first of its names that no other item takes."""
     ranks = [0] * len(options)
@@ -112,6 +142,27 @@ def located(name: str, *folders: Path) -> Path:
     """A listed path. A relative one is sought in these folders in turn."""
     paths = [folder / os.path.expanduser(name) for folder in folders]
     return next(filter(os.path.lexists, paths), paths[0])
+
+
+def is_manifest(path: Path) -> bool:
+    return path.name.lower().endswith((".json", ".jsonl", ".json.gz", ".jsonl.gz"))
+
+
+def json_entries(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """The objects of a JSON list or of JSON lines, each after its place."""
+    lines = [*files.lines(path)]
+    is_list = bool(lines) and lines[0][1].startswith("[")
+    found = []
+    for place, text in [(str(path), "\n".join(line for _, line in lines))] if is_list else lines:
+        try:
+            value = json.loads(text)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"{place}: not valid JSON: {error}") from None
+        for entry in value if is_list else [value]:
+            if not isinstance(entry, dict):
+                raise ValueError(f"{place}: expected a JSON object, got {entry!r}")
+            found.append((place, entry))
+    return found
 
 
 def seconds(value: object, place: str) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from .. import files
 from ..sources import Source, archived, piped
 from ..utterance import Track, Utterance
-from .base import NOT_RUN, Corpus, Output, located, seconds
+from .base import NOT_RUN, Corpus, Output, Spoken, located, seconds
 from .folder import SUFFIXES
 
 BETWEEN_PATHS = re.compile(
@@ -53,15 +53,14 @@ class Kaldi(Corpus):
             for name, table in self._tables.items()
             if name in CARRIED
         }
+        said = {o.id: o.utterance.text for o in outputs if o.utterance.text is not None}
+        tables["text"] = tables.get("text", {}) | said
         labels = self._speakers(outputs)
-        speakers, spoken = _sorting_alike(labels) if self._is_sorted else labels, defaultdict(list)
-        for key in sorted(speakers):
-            spoken[speakers[key]].append(key)
+        speakers = _sorting_alike(labels) if self._is_sorted else labels
         given = self._tables.get("spk2gender", {})
         genders = {speakers[key]: given[label] for key, label in labels.items() if label in given}
         tables |= {
-            "utt2spk": speakers,
-            "spk2utt": {speaker: " ".join(keys) for speaker, keys in spoken.items()},
+            **_speaker_tables(speakers),
             "spk2gender": genders,
             "utt2dur": {o.id: f"{o.seconds:.7f}".rstrip("0").rstrip(".") for o in outputs},
             "wav.scp": {o.id: str(o.path) for o in outputs},
@@ -116,6 +115,23 @@ class Kaldi(Corpus):
             end=None if re.fullmatch(r"-1(\.0*)?", end) else seconds(end, place),
             picked=None if channel == "-1" else (int(channel),),
         )
+
+
+def segmented(turns: Sequence[Spoken]) -> dict[str, bytes]:
+    """A data directory whose recordings are the talkers' files."""
+    tables = {
+        "wav.scp": {turn.speaker: str(turn.file.path) for turn in turns},
+        "segments": {turn.id: f"{turn.speaker} {turn.start:.3f} {turn.end:.3f}" for turn in turns},
+        **_speaker_tables(_sorting_alike({turn.id: turn.speaker for turn in turns})),
+    }
+    return {name: _listed(table) for name, table in tables.items()}
+
+
+def _speaker_tables(speakers: dict[str, str]) -> dict[str, dict[str, str]]:
+    spoken = defaultdict(list)
+    for key in sorted(speakers):
+        spoken[speakers[key]].append(key)
+    return {"utt2spk": speakers, "spk2utt": {name: " ".join(keys) for name, keys in spoken.items()}}
 
 
 def _sorts_alike(speakers: dict[str, str]) -> bool:

@@ -17,7 +17,7 @@ from lhotse.serialization import deserialize_item
 from ..files import Watched, json_line
 from ..sources import Made, piped
 from ..utterance import Track, Utterance
-from .base import NOT_RUN, Corpus, Output, located
+from .base import NOT_RUN, Corpus, Output, Spoken, located
 
 
 class Lhotse(Corpus):
@@ -86,16 +86,11 @@ class Lhotse(Corpus):
         return located(name, Path(), self.path.parent)
 
     def _item(self, output: Output) -> Any:
-        source = lhotse.AudioSource("file", [0], str(output.path))
-        recording = lhotse.Recording(
-            output.id, [source], output.rate, output.samples, output.seconds
-        )
-        old = self._items.get(output.utterance.id)
+        recording, old = _recording(output.id, output), self._items.get(output.utterance.id)
         if isinstance(old, lhotse.Recording):
             return recording
-        turn = lhotse.SupervisionSegment(
-            output.id, output.id, 0.0, output.seconds, speaker=output.utterance.speaker
-        )
+        said = {"speaker": output.utterance.speaker, "text": output.utterance.text}
+        turn = lhotse.SupervisionSegment(output.id, output.id, 0.0, output.seconds, **said)
         suffix = output.id.removeprefix(output.utterance.id) if old else ""
         supervisions = [
             replace(s, id=s.id + suffix, recording_id=output.id, channel=0)
@@ -109,6 +104,23 @@ class Lhotse(Corpus):
         return lhotse.MonoCut(
             output.id, 0.0, output.seconds, 0, supervisions, recording=recording, custom=custom
         )
+
+
+def cuts_of(turns: Sequence[Spoken]) -> dict[str, bytes]:
+    """A cut of its talker's file for each turn."""
+    lines = []
+    for turn in turns:
+        recording = _recording(turn.speaker, turn.file)
+        duration = min(round(turn.end - turn.start, 3), turn.file.seconds - turn.start)
+        said = lhotse.SupervisionSegment(turn.id, recording.id, 0.0, duration, speaker=turn.speaker)
+        cut = lhotse.MonoCut(turn.id, turn.start, duration, 0, [said], recording=recording)
+        lines.append(json_line(cut.to_dict()))
+    return {"cuts.jsonl.gz": gzip.compress(b"".join(lines), mtime=0)}
+
+
+def _recording(key: str, output: Output) -> Any:
+    source = lhotse.AudioSource("file", [0], str(output.path))
+    return lhotse.Recording(key, [source], output.rate, output.samples, output.seconds)
 
 
 def _companions(item: Any, entry: dict[str, Any], place: str) -> tuple[tuple[str, Utterance], ...]:

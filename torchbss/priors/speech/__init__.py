@@ -72,7 +72,7 @@ class Speech(nn.Module):
         return 20 * (speech / rest).log10()
 
     def gain(self, power: Tensor, lengths: Tensor, sample_rate: float | None) -> Tensor:
-        """The talker's share of the amplitude of one signal, from its powers (batch, frame, freq)."""
+        """The talker's share of one signal's amplitude, from its powers (batch, frame, freq)."""
         return self.judge([power], lengths, torch.ones_like(lengths), sample_rate).gain()
 
     def judge(

@@ -50,7 +50,7 @@ def aligned(
     wave: Tensor, lengths: Tensor, rate: float, reference: int | None, keep_all: bool = False
 ) -> tuple[Tensor, Clocks | None]:
     """The clocks are None if each item has only one. A traced program takes that for granted."""
-    found = {}
+    found: dict[int, Clocks] = {}
     for k in [] if tracing() else _doubtful(wave, lengths, rate):
         clocks = find_clocks(wave[k, :, : lengths[k]], rate, reference)
         clocks = clocks._replace(unaligned=clocks.unaligned & (not keep_all))

@@ -51,7 +51,7 @@ class Device:
 
 @torch.no_grad()
 def find_clocks(wave: Tensor, rate: float, reference: int | None = None) -> Clocks:
-    """For one recording, (mic, sample). The `reference`, or else the first channel, keeps its clock.
+    """For one recording, (mic, sample). The `reference`, by default channel 0, keeps its clock.
 
     Of groups that cannot be aligned with each other, the reference's is kept, or else the best.
     A single channel that has nothing in common with the others is left as it is.

@@ -84,7 +84,9 @@ def rough_offset(first: Tensor, second: Tensor, rate: float) -> int:
     size = next_fast_len(frames + reach, True)
     cross = (torch.fft.rfft(second, size) * torch.fft.rfft(first, size).conj()).sum(0)
     lags = torch.arange(-reach, reach + 1)
-    return hop * int(lags[(torch.fft.irfft(cross, size)[lags] / (frames - lags.abs()).sqrt()).argmax()])
+    return hop * int(
+        lags[(torch.fft.irfft(cross, size)[lags] / (frames - lags.abs()).sqrt()).argmax()]
+    )
 
 
 def compare(first: Tensor, second: Tensor, shift: int, rate: float) -> Comparison:
@@ -118,7 +120,7 @@ def compare(first: Tensor, second: Tensor, shift: int, rate: float) -> Compariso
 
 
 def _drift(cross: Tensor, hertz: Tensor, times: Tensor) -> float:
-    """In each bin, a drift is a frequency along time. An FFT tries all, and a finer grid follows."""
+    """In each bin, a drift is a frequency along time. An FFT tries them all at once."""
     group = 4 if len(times) > 64 else 1  # frames over which no drift turns far
     sums = pad(cross, (0, -len(times) % group)).unflatten(2, (-1, group)).sum(3)
     step = group * float(times[1] - times[0])

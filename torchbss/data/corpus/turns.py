@@ -1,78 +1,79 @@
-"""Speaker turns from an RTTM file."""
+"""A corpus cut into speaker turns."""
 
+import math
 import re
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import files
-from ..utterance import Utterance
-from .base import Corpus, seconds
+from ..utterance import Stretch, Utterance
+from .base import Corpus, listable
+from .turn_lists import Turns, read_turns
 
-Turns = dict[str, set[tuple[float, float]]]  # (start, end) by speaker
-
-OTHER_RECORDS = re.compile(
-    r"[;#%].*|(SEGMENT|NOSCORE|NO_RT_METADATA|LEXEME|NON-LEX|NON-SPEECH|FILLER|EDIT|IP|SU|CB|A/P"
-    r"|SPKR-INFO)( .*)?"
-)
-# Some tools write the spaces in a file's or a speaker's name, and only the fields around them tell.
-# The last two, a confidence and a lookahead, may be left out.
-TURN = re.compile(
-    r"SPEAKER (?P<file>.+?) \S+ (?P<start>[-+.\d]\S*) (?P<duration>[-+.\d]\S*) "
-    r"[^\d\s]\S* [^\d\s]\S* (?P<speaker><NA>|[^<]+?)( (<NA>|NA|-?\d*\.\d+)( (<NA>|NA|[.\d]+))?)?",
-    re.I,
-)
+STRETCH = 60.0  # seconds in which the turns start that share their work
 # What diarisation calls those whom it finds. The same label in another recording is someone else.
 ANONYMOUS = re.compile(
-    r"(speaker|spkr?|talker|cluster|guest|s)?[_-]?(\d{1,3}|[a-z])|unk(nown)?|<NA>", re.I
+    r"(speaker|spkr?|talker|source|cluster|guest|s)?[_-]?(\d{1,3}|[a-z])|unk(nown)?|<NA>", re.I
 )
 
 
-def cut_into_turns(corpus: Corpus, path: Path, context: float) -> None:
-    """Replace its utterances by one for each turn, which knows its speaker's turns nearby."""
-    listed, recordings = _read(path), corpus.recordings()
-    keys = _matched(recordings, listed, path)
-    if not keys:
+def turns_by_recording(
+    recordings: Sequence[Utterance], path: Path
+) -> tuple[dict[str, Turns], dict[str, str]]:
+    """What the file lists, and by each recording's id the name that it has there."""
+    listed = read_turns(path)
+    if not (keys := _matched(recordings, listed, path)):
         raise ValueError(
             f"no recording has turns in {path}: it names {', '.join([*listed][:3]) or 'none'}, "
             f"and the recordings are {', '.join(r.id for r in recordings[:3])}"
         )
+    return listed, keys
+
+
+def cut_into_turns(corpus: Corpus, path: Path, context: float, together: bool = False) -> None:
+    """Replace its utterances by one for each turn, which knows its speaker's turns nearby.
+
+    Turns that are done `together` also know their stretch of the recording.
+    """
+    listed, keys = turns_by_recording(recordings := corpus.recordings(), path)
     corpus.utterances, heard = [], Counter(label for turns in listed.values() for label in turns)
     for recording in recordings:
         if (key := keys.get(recording.id)) is None:
             problem = recording.problem or f"{path} has no turns for it"
             corpus.utterances.append(recording._replace(problem=problem))
             continue
+        stretches = _stretches(listed[key], context) if together else {}
         for label, turns in sorted(listed[key].items()):
             session = key if recording.id.startswith(key) else recording.id
             is_local = heard[label] > 1 and ANONYMOUS.fullmatch(label)
             own = recording._replace(speaker=f"{label}-{session}" if is_local else label)
-            corpus.utterances += _turns(own, label, sorted(turns), context)
+            corpus.utterances += [
+                turn._replace(
+                    text=turns[turn.start, turn.end or 0], stretch=stretches.get(turn.start)
+                )
+                for turn in _turns(own, label, sorted(turns), context)
+            ]
     if unused := sorted(listed.keys() - keys.values()):
         corpus.notes.append(f"{len(unused)} recordings of {path} are not here, such as {unused[0]}")
 
 
-def _read(path: Path) -> dict[str, Turns]:
-    found: dict[str, Turns] = defaultdict(lambda: defaultdict(set))
-    spaced = set[str]()
-    for place, text in files.lines(path):
-        if OTHER_RECORDS.fullmatch(line := " ".join(files.fields(text))):
-            continue
-        if not (match := TURN.fullmatch(line)) or re.search(r"<NA>|SPEAKER ", match["file"]):
-            raise ValueError(f"{place}: expected SPEAKER FILE 1 START DURATION <NA> <NA> NAME")
-        start, duration = (round(seconds(match[key], place), 3) for key in ("start", "duration"))
-        if duration:
-            label = match["speaker"].replace(" ", "_")  # Kaldi's ids hold no spaces.
-            spaced |= {label} if " " in match["speaker"] else set()
-            found[match["file"]][label].add((start, round(start + duration, 3)))
-    # In "Speaker 1" the number is a part of the name. If all of several names end in 0 or 1, it is
-    # a confidence.
-    spoken = [label.rpartition("_") for label in spaced]
-    if len({name for name, _, _ in spoken}) > 1 and all(end in ("0", "1") for *_, end in spoken):
-        for turns in found.values():
-            for label in spaced & turns.keys():
-                turns[label[:-2]] |= turns.pop(label)
+def _stretches(turns: Turns, context: float) -> dict[float, Stretch]:
+    """By the start of a turn."""
+    every = sorted((span, label) for label, spans in turns.items() for span in spans)
+    first, last = every[0][0][0], every[-1][0][0]
+    count, spans = math.ceil((last - first) / STRETCH), defaultdict(list)
+    for span, _ in every:
+        spans[count and min(int(count * (span[0] - first) / (last - first)), count - 1)].append(
+            span
+        )
+    found: dict[float, Stretch] = {}
+    for own in spans.values():
+        start, end = own[0][0], max(end for _, end in own)
+        near = (
+            (label, a, b) for (a, b), label in every if start - context < b and a < end + context
+        )
+        found |= dict.fromkeys((a for a, _ in own), Stretch(start, end, tuple(near)))
     return found
 
 
@@ -100,6 +101,7 @@ def _names(recording: Utterance) -> list[tuple[str, str]]:
     is_excerpt = any(getattr(track.source, "is_excerpt", False) for track in recording.tracks)
     own = [name for file in recording.files if not is_excerpt for name in (file.stem, file.name)]
     names = [recording.id, recording.id.rpartition("/")[2], *own]
+    names += [listable(name) for name in names]
     sessions = [re.sub(r"(_U\d+|\.Array\d+)$", "", name, flags=re.I) for name in names]
     return [*zip([*names, *sessions], names * 2, strict=True)]
 
@@ -114,6 +116,6 @@ def _turns(
         last = bisect(turns, (end + context,))
         # The speaker comes first, since Kaldi needs the ids to sort by speaker.
         key = f"{label}-{recording.id}-{round(1000 * start):08d}-{round(1000 * end):08d}"
-        turn = recording._replace(id=key, start=start, end=end, context=context)
+        turn = recording._replace(id=key, label=label, start=start, end=end, context=context)
         found.append(turn._replace(turns=tuple(turns[first:last])))
     return found
