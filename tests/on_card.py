@@ -6,6 +6,8 @@ import pytest
 import torch
 from card import Card
 from common import assert_close, talkers
+from test_clocks import skewed
+from test_meetings import meeting
 from test_stages import PerBlock, Tapped
 
 from benchmarks.gpu import checks, timings
@@ -13,6 +15,7 @@ from benchmarks.gpu.inputs import Setup
 from torchbss import (
     FIVE,
     GEV,
+    GSS,
     MVDR,
     NGIVA,
     OGIVE,
@@ -21,6 +24,7 @@ from torchbss import (
     AuxIVA,
     BlockwiseFrontEnd,
     FrontEnd,
+    MeetingFrontEnd,
     SpeechExtractor,
     Status,
     StreamingFrontEnd,
@@ -28,6 +32,7 @@ from torchbss import (
     priors,
 )
 from torchbss.cues import Activity, Direction, Mask
+from torchbss.data.resampling import resample
 
 CUDA, LENGTHS = torch.device("cuda:1"), [4000, 3000, 4000, 4000]
 SETUP = Setup(torch.device("standin:0"), "triton", 9, 3, 100)
@@ -58,7 +63,8 @@ CUES = {
 }
 FRONT_ENDS = [
     *((FIVE, cue) for cue in CUES),
-    *((SpeechExtractor, cue) for cue in ("none", "direction", "mask")),
+    *((SpeechExtractor, cue) for cue in CUES),
+    (partial(GSS, 2, taps=1), "segments"),
     *((partial(AuxIVA, 2), cue) for cue in CUES),
     *((kind, "mask") for kind in (MVDR, GEV, PerBlock, Tapped)),
     (partial(OGIVE, 3, tol=1e-3, learn_steps=True), "none"),
@@ -108,6 +114,18 @@ def test_a_stream_moves_between_devices(wave):
             outputs.append(y.cpu())
     assert card.kernels["scan"]
     assert_close(torch.cat(outputs, 2), stream(wave[:2], None, CUES["direction"]())[0], 1e-3)
+
+
+def test_a_meeting_on_two_clocks():
+    wave = resample(skewed(meeting()[0][:, : 8 * 16000], [2, 3], 0.3, 100), 16000, 4000)
+    front = MeetingFrontEnd(FrontEnd(None, 4000))
+    with torch.no_grad():
+        expected = front(wave)
+        with Card():
+            found = front(wave.to(CUDA))
+            output = found.output.cpu()
+    assert (found.turns, found.status) == (expected.turns, Status.CLOCKS_ALIGNED)
+    assert_close(output, expected.output, 5e-2)
 
 
 def test_a_long_recording():

@@ -63,7 +63,14 @@ def test_the_extracted_talker_stays_while_another_is_louder(images, capsys, opti
 def test_separated_talkers_keep_their_outputs_across_pauses(here, capsys, seed):
     images = talkers(60, mics=3, count=3, rate=RATE, seed=seed)[1:]  # Neither is in front.
     images[0, :, 12 * RATE : 33 * RATE], images[1, :, 24 * RATE : 45 * RATE] = 0, 0
-    y = through(capsys, "separate", noisy(images), "separator.n_src=2", "front_end.n_fft=256")
+    y = through(
+        capsys,
+        "separate",
+        noisy(images),
+        "separator=auxiva",
+        "separator.n_src=2",
+        "front_end.n_fft=256",
+    )
     assert separation(y, images) > 10
 
 

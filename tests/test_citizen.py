@@ -156,7 +156,7 @@ def test_every_operator_passes_opcheck(backend):
 
 
 DIFFERENTIABLE = {"pack", "unpack", "covariance", "covariances", "energy", "project", "power"}
-DIFFERENTIABLE |= {"moment", "power_law_moment", "each_bin", "regress", "project_past"}
+DIFFERENTIABLE |= {"forms", "moment", "power_law_moment", "each_bin", "regress", "project_past"}
 
 
 def tracked(tensor):

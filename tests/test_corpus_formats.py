@@ -31,7 +31,9 @@ def save(name, wave=WAVE, rate=RATE, subtype=None, **options):
 
 
 def enhance(capsys, source, *arguments, status=0, verb="enhance"):
-    blind = ["separator=five"] * (verb == "enhance")  # These sounds are not speech.
+    blind = [
+        "separator=five" if verb == "enhance" else "separator=auxiva"
+    ]  # These sounds are not speech.
     found, printed = run(capsys, verb, source, "out", *blind, "corpus.workers=1", *arguments)
     assert found == status, printed
     lines = map(json.loads, Path("out/report.jsonl").read_text("utf-8").splitlines())

@@ -204,7 +204,7 @@ def test_outputs_outlast_inputs_that_are_away(here, capsys):
 
 def test_files_of_an_interrupted_run_have_an_owner(here, capsys, monkeypatch):
     corpus(2)
-    separate = "separate", "in", "out", "corpus.workers=1", "separator.n_iter=1"
+    separate = "separate", "in", "out", "corpus.workers=1", "separator=auxiva", "separator.n_iter=1"
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "sizes", mock.Mock(side_effect=KeyboardInterrupt))
         assert run(capsys, *separate)[0] == 130

@@ -34,7 +34,7 @@ from torchbss.priors import Laplace, StudentT
 
 # (bins, mics, sources, lengths)
 FEW = [(1, 2, 1, [1]), (35, 2, 2, [18, 0, 3]), (5, 7, 7, [2]), (3, 16, 1, [1]), (100, 2, 1, [3])]
-MANY = [(17, mics, mics, [37, 5]) for mics in range(2, 17)] + [
+MANY = [(17, mics, mics, [37, 5]) for mics in (*range(2, 17), 24, 32)] + [
     (257, 6, 1, [1000, 333, 1]),
     (257, 6, 6, [131, 130]),
     (513, 8, 2, [67]),
@@ -150,8 +150,8 @@ def test_any_memory_layout(backend, layout):
     ("device", "dtype", "mics", "expected"),
     [
         ("cpu", torch.complex64, 2, "numba"),
-        ("cpu", torch.complex64, 16, "numba"),
-        ("cpu", torch.complex64, 17, "torch"),
+        ("cpu", torch.complex64, 32, "numba"),
+        ("cpu", torch.complex64, 33, "torch"),
         ("cpu", torch.complex128, 6, "torch"),
         ("mps", torch.complex64, 6, "torch"),
         pytest.param("cuda", torch.complex64, 6, "triton", marks=needs_gpu),

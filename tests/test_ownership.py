@@ -43,10 +43,10 @@ def test_a_file_made_by_hand_for_a_failed_utterance(here, capsys):
 
 def test_a_source_that_was_never_ours(here, capsys):
     save("in/a.wav")
-    assert corpus(capsys, "separate", "separator.n_src=2")[0] == 0
+    assert corpus(capsys, "separate", "separator=auxiva", "separator.n_src=2")[0] == 0
     own = save("out/a_source2.wav", 1)
     save("in/a.wav")
-    assert corpus(capsys, "separate", "separator.n_src=2")[0] == 0
+    assert corpus(capsys, "separate", "separator=auxiva", "separator.n_src=2")[0] == 0
     assert Path("out/a_source2.wav").read_bytes() == own
 
 
@@ -185,7 +185,9 @@ def test_any_sequence_of_runs_kills_and_edits(here, capsys, monkeypatch, seed):
     def attempt(life=-1):
         fuse[0], verb = life, rng.choice(["enhance", "separate"])
         options = [f"separator.n_iter={rng.choice([1, 1, 2])}", "corpus.overwrite=true"]
-        options += [f"separator.n_src={rng.choice([2, 3])}"] * (verb == "separate")
+        options += ["separator=auxiva", f"separator.n_src={rng.choice([2, 3])}"] * (
+            verb == "separate"
+        )
         with suppress(Killed):
             return corpus(capsys, verb, *options)
 

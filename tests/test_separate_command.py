@@ -29,7 +29,9 @@ def outputs(folder):
     return torch.stack([torch.tensor(soundfile.read(p)[0]) for p in sorted(folder.iterdir())])
 
 
-@pytest.mark.parametrize("overrides", [[], ["separator=online_auxiva"], ["separator=online_ngiva"]])
+@pytest.mark.parametrize(
+    "overrides", [["separator=auxiva"], ["separator=online_auxiva"], ["separator=online_ngiva"]]
+)
 def test_one_file_per_source(recording, tmp_path, overrides):
     path, images = recording
     assert main(["separate", str(path), str(tmp_path / "new"), *overrides]) == 0
@@ -71,7 +73,15 @@ def test_a_direction_and_fewer_sources(tmp_path, capsys):
         (["IN", "out", "separator=online_ngiva", "rule=scaled"], "does not apply"),
         (["IN", "out", "cue.towards=[0,1,0]"], "needs both"),
         (["IN", "out", "array=chime_tablet", "cue.towards=ahead"], "lists of numbers"),
-        (["IN", "out", "array=chime_tablet", "cue.towards=[0,1,0]"], "6 mics, but the input has 2"),
+        (["IN", "out", "array=chime_tablet", "cue.towards=[0,1,0]"], "finds the talkers itself"),
+        (
+            ["IN", "out", "separator=auxiva", "array=chime_tablet", "cue.towards=[0,1,0]"],
+            "6 mics, but",
+        ),
+        (["IN", "out", "separator.n_src=2"], "add separator=auxiva"),
+        (["IN", "out", "separator=five", "meeting.talkers=2"], "need separator=speech"),
+        (["IN", "out", "meeting.talkers=0"], "meeting.talkers must be"),
+        (["IN", "out", "meeting.corpus=nemo"], "kaldi, lhotse"),
     ],
 )
 def test_mistakes(recording, tmp_path, monkeypatch, capsys, arguments, message):

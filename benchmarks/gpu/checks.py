@@ -39,6 +39,7 @@ PASSES = {
     "pooled moment": lambda frames, W, g, c: frames.moment(W, g[:, :1]),
     "covariances": lambda frames, W, g, c: frames.covariances(g),
     "pooled covariances": lambda frames, W, g, c: frames.covariances(g[:, :1]),
+    "forms": lambda frames, W, g, c: frames.forms(W[..., None].conj() * W[..., None, :]),
     "energy": lambda frames, W, g, c: frames.energy(),
     "power-law moment": lambda frames, W, g, c: frames.power_law_moment(W, c),
     "fixed power-law moment": lambda frames, W, g, c: frames.power_law_moment(W, c.detach()),

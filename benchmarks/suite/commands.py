@@ -106,7 +106,9 @@ def processes(home, device):
         "enhance, 200 utterances": run("enhance", "few", "few-out"),
         "enhance, 2000 utterances": run("enhance", "many", "many-out"),
         "enhance, one hour of 8 channels": run("enhance", "hour.wav", "talker.wav"),
-        "separate, the same into 8 sources": run("separate", "hour.wav", "sources"),
+        "separate, the same into 8 sources": run(
+            "separate", "hour.wav", "sources", "separator=auxiva"
+        ),
     }
     for name, line in lines.items():
         start, peak = time.perf_counter(), peak_megabytes(line)

@@ -201,5 +201,6 @@ def explained() -> Iterator[None]:
             group = key[1].partition(".")[0]
             chosen = group in ("prior", "separator", "dereverb")
             hint = f"does {group}= name one that has it?" if chosen else "see --help"
+            hint = "add separator=auxiva, which has it" if key[1] == "separator.n_src" else hint
             line = f"there is no setting '{key[1]}'; {hint}"
         raise ValueError(line) from error

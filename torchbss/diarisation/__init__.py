@@ -17,6 +17,7 @@ from ..cues import Activity, Turn
 from ..linalg import unit
 from ..stages.clocks import Read
 from ..stages.excerpts import excerpts
+from .crowds import split_crowds
 from .linking import link
 from .places import Place, find_places, presence
 from .signatures import Signatures, Steps
@@ -63,7 +64,17 @@ def diarise(
     def steps(first: int, end: int) -> Steps:
         return signatures(read(first * signatures.step, end * signatures.step))
 
-    heard = _heard(steps, windows, talkers)
+    def places(first: int, end: int) -> Tensor:
+        found = find_places(steps(first, end))
+        too_few = len(windows) == 1 and len(found) < (talkers or 0)
+
+        def is_crowded(own: Tensor) -> bool:
+            span = first * signatures.step, end * signatures.step
+            return too_few or signatures.is_crowded(read(*span), own)
+
+        return split_crowds(steps(first, end), found, is_crowded)
+
+    heard = _heard(steps, places, windows, talkers)
     turns = sorted(
         (turn for k, row in enumerate(heard) for turn in _turns(k, row, step_rate, samples / rate)),
         key=lambda turn: turn.start,
@@ -80,13 +91,16 @@ def diarise(
 
 
 def _heard(
-    steps: Callable[[int, int], Steps], windows: list[tuple[int, int]], count: int | None
+    steps: Callable[[int, int], Steps],
+    places: Callable[[int, int], Tensor],
+    windows: list[tuple[int, int]],
+    count: int | None,
 ) -> Tensor:
     """Each talker's `presence` in the whole recording."""
     every, pool = list[Tensor](), list[Place]()  # the signatures by number, and what is to link
     numbers = []  # of the places in each window
     for first, end in windows:
-        found = find_places(steps(first, end))
+        found = places(first, end)
         numbers.append(range(len(every), len(every) + len(found)))
         every += found
         rows = presence(steps(first, end), found, torch.eye(len(found))) if len(found) else ()

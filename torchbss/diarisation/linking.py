@@ -23,6 +23,7 @@ AT_ONCE = 4
 RETURN = 60  # A place that is heard again after such a pause is one that its talker keeps.
 LEAST_STEPS = 12  # of a talker
 
+LEAST_SHARE = 0.125  # of the most that anyone speaks, which is enough in a short recording
 OFTEN = 0.03  # the least share of a talker's speech that is heard at once with another's
 STILL = 0.6  # the share of speech from such kept places, in a recording where nobody shifts
 
@@ -82,7 +83,8 @@ def link(places: Sequence[Place], count: int | None = None) -> list[Place]:
 
     table.merge(scores, SAME_DIRECTION, count or 1)
     ranked = sorted(range(len(table.places)), key=lambda k: -len(table.places[k].steps))
-    enough = sum(len(place.steps) >= LEAST_STEPS for place in table.places)
+    least = min(LEAST_STEPS, LEAST_SHARE * len(table.places[ranked[0]].steps))
+    enough = sum(len(place.steps) >= least for place in table.places)
     table.keep(ranked[: max(enough, count or 1)])
     table.merge(scores, -np.inf, count or len(table.places))
     return table.places

@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 def find_places(steps: Steps) -> Tensor:
     """Their signatures, (place, entry), each with a norm of one."""
-    found, is_speech = _clustered(steps), steps.speech > _least(steps.speech)
+    found, is_speech = _clustered(steps), steps.speech > least_speech(steps.speech)
     if len(found) or is_speech.sum() < SMOOTHING:
         return found
     return unit(steps.signatures[is_speech].sum(0, keepdim=True))  # too little to tell apart
@@ -38,9 +38,10 @@ def find_places(steps: Steps) -> Tensor:
 
 def _clustered(steps: Steps) -> Tensor:
     signatures, speech = (
-        part[: len(part) // SEGMENT * SEGMENT].unflatten(0, (-1, SEGMENT)).mean(1) for part in steps
+        part[: len(part) // SEGMENT * SEGMENT].unflatten(0, (-1, SEGMENT)).mean(1)
+        for part in steps[:2]
     )
-    segments = unit(signatures[speech > _least(steps.speech)])
+    segments = unit(signatures[speech > least_speech(steps.speech)])
     if len(segments) < LEAST_SEGMENTS:
         return segments[:0]
     pairs = torch.triu_indices(len(segments), len(segments), 1).unbind()
@@ -69,7 +70,7 @@ def presence(steps: Steps, signatures: Tensor, owners: Tensor) -> Tensor:
     """
     gram = signatures @ signatures.T + RIDGE * torch.eye(len(signatures))
     found = _smooth(owners @ torch.linalg.solve(gram, signatures @ steps.signatures.T)).clamp_min(0)
-    total, is_speech = found.sum(0), _smooth(steps.speech[None])[0] > _least(steps.speech)
+    total, is_speech = found.sum(0), _smooth(steps.speech[None])[0] > least_speech(steps.speech)
     if not is_speech.any():
         return 0 * found
     own = (found > LEADING * total) & is_speech
@@ -81,7 +82,8 @@ def presence(steps: Steps, signatures: Tensor, owners: Tensor) -> Tensor:
     return found / (torch.stack(each)[:, None] + TINY)
 
 
-def _least(speech: Tensor) -> float:
+def least_speech(speech: Tensor) -> float:
+    """The weight from which a step counts as speech."""
     return max(SPEECH, CLEAR * float(speech.quantile(0.9)))
 
 

@@ -14,22 +14,25 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d, pad
 
 from ..functional import covariance
-from ..linalg import TINY, abs2, diagonal, identity_like, inverse, precise, whitening
+from ..linalg import TINY, abs2, diagonal, identity_like, inverse, precise, unit, whitening
 from ..priors.speech import Speech
 from ..stages import Mixture
-from ..stages.selection import MOST_CHANNELS
 from ..stages.stft import STFT, frame_length
 
 FRAME = 0.064  # seconds, as the speech prior was trained on
 LOWEST, HIGHEST = 180.0, 7500.0  # Hz
 BAND, FRAMES = 8, 4  # bins in a band and frames in a step, of every second bin and frame
+MOST_CHANNELS = 12
 LOADING = 1e-3
+CROWD = 64  # steps that the speech prior needs to hear
+CROWDED = 1.0  # the log odds that it must then give
 FAINT = 0.1  # Sound with this share of the usual power of speech counts half.
 
 
 class Steps(NamedTuple):
     signatures: Tensor  # (step, entry): the direction's entries, and then the echoes'
     speech: Tensor  # (step,): the mean weight
+    bands: int
 
 
 def parts(signatures: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +89,17 @@ class Signatures:
         E = E.flatten(2).unflatten(1, (-1, BAND))
         direction = E.mean(2, keepdim=True)
         both = torch.cat([BAND**0.5 * direction.flatten(1), (E - direction).flatten(1)], 1)
-        return Steps(both.cpu(), weight[0].unflatten(1, (-1, FRAMES)).mean((0, 2)).cpu())
+        speech = weight[0].unflatten(1, (-1, FRAMES)).mean((0, 2))
+        return Steps(both.float().cpu(), speech.float().cpu(), E.shape[1])
+
+    def is_crowded(self, wave: Tensor, steps: Tensor) -> bool:
+        """Whether the speech prior hears several talkers at once in these steps of the wave."""
+        frames = (2 * FRAMES * steps[:CROWD, None] + torch.arange(2 * FRAMES)).flatten()
+        power = abs2(self.stft(unit(wave[None, self.channels[:1]])))[:, :, 0].mT[:, frames]
+        lengths = torch.tensor([len(frames)], device=wave.device)
+        return bool(
+            self.prior.judge([power], lengths, torch.ones_like(lengths), self.rate).crowded(CROWDED)
+        )
 
 
 def _rise(power: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from .._util.checks import (
     check_spectra,
     check_weights,
 )
-from .._util.eager import eager, violated
+from .._util.eager import eager, violated, worth_doing
 from ..linalg import TINY, cholesky, diagonal, inverse, inverse_root, norm2, unfold, whitening
 from ..ops import Frames, cleared, lay_out
 from .dereverberation import BAND
@@ -79,11 +79,11 @@ def _masks(X: Tensor, a: Tensor, lengths: Tensor, n_iter: int, stride: int) -> T
     for left in reversed(range(n_iter)):
         precision, bias = _maximised(white, masks, q, live)
         if not left and stride > 1:
-            white, some = lay_out(X, lengths).project(D), a
+            white, some = lay_out(X, lengths).project(D, last_use=True), a
         q = white.forms(precision).transpose(1, 3).clamp_min(TINY)
         logits = torch.addcmul(bias, q.log(), live.sum(3).mT[:, None], value=-1)
         masks = (logits + torch.where(some > 0, some.clamp_min(TINY).log(), NEVER)).softmax(2)
-        masks = masks * (some > 0)
+        masks = masks * (some > 0) if worth_doing(some.sum(2) == 0) else masks
     return masks
 
 

@@ -18,7 +18,8 @@ from .plain import power_law
 __all__ = ["Frames", "backend", "cleared", "empty", "lay_out", "power_law", "valid"]
 
 BACKENDS = ("auto", "torch", "numba", "triton")
-KERNEL_MICS = range(2, 17)
+KERNEL_MICS = range(2, 33)
+TRACED_MICS = 16  # A traced kernel unrolls its matrices.
 
 _chosen = "auto"
 
@@ -38,9 +39,9 @@ def chosen_backend() -> str:
     return _chosen
 
 
-def backend_for(device: torch.device, dtype: torch.dtype, mics: int) -> str:
-    """The backend that runs such spectra: `numba`, `triton` or `torch`."""
-    if dtype != torch.complex64 or mics not in KERNEL_MICS:
+def backend_for(device: torch.device, dtype: torch.dtype, mics: int, traced: bool = False) -> str:
+    """What runs passes or `traced` steps on such spectra: `numba`, `triton` or `torch`."""
+    if dtype != torch.complex64 or mics not in KERNEL_MICS or (traced and mics > TRACED_MICS):
         return "torch"
     if _chosen != "auto":
         return _chosen

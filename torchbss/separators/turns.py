@@ -19,7 +19,7 @@ from .._util.checks import Lengths, check_lengths, check_reference, check_spectr
 from .._util.eager import eager
 from ..cues import Activity, Cue, Mask
 from ..functional import cacgmm
-from ..ops import cleared
+from ..ops import cleared, empty
 from ..stages.guidance import aim_of
 from ..stages.selection import MOST_CHANNELS, in_turn, ranked_channels
 from ..stages.status import QUIET, Status, joined
@@ -77,7 +77,7 @@ class TurnByTurn(Separator):
         check_reference(self.reference or 0, X.shape[2])
         presence: Any = aim_of(X, cue, None, None).presence
         activity = cleared(presence[:, 0], lengths)
-        channels = ranked_channels(X, lengths, activity, self.reference)
+        channels = ranked_channels(X, lengths, activity, self.reference or 0)
         X = self.dereverberated(X, lengths)
         speaking = activity.detach().any(2).any(0).nonzero()[:, 0].tolist() or [0]
         shared = X if channels is None else _picked(X, in_turn(channels[:, speaking]))
@@ -111,7 +111,7 @@ class _Collected:
         (batch, bins, mics, frames), talkers = X.shape, gate.shape[1]
         self.gate, every = gate, torch.arange(mics, device=X.device).expand(batch, talkers, -1)
         self.channels = every if channels is None else channels
-        self.output = X.new_zeros(batch, talkers, frames, bins).permute(0, 3, 1, 2)
+        self.output = empty((batch, bins, talkers, frames), X.dtype, X.device, (0, 2, 3, 1)).zero_()
         self.mixing = X.new_zeros(batch, bins, mics, talkers)
         self.references = every.new_full((batch, talkers), reference)
         self.status, self.iterations = every.new_full((batch,), QUIET), every.new_zeros(batch)

@@ -7,7 +7,7 @@ from ..linalg import identity_like, norm2, precise
 from .stft import STFT, frame_length
 
 LEAD = 20  # seconds beside a gap, from which to learn
-FRAME = 0.064  # seconds
+FRAME = 0.256  # seconds
 LOADING = 1e-6
 
 

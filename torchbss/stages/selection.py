@@ -6,18 +6,17 @@ from torch import Tensor
 from ..linalg import TINY, inverse
 from ..ops import valid
 
-MOST_CHANNELS = 12
+MOST_CHANNELS = 8  # More would leave dereverberation too few taps.
 FLOOR = 0.1  # the quantile of a channel's level that is taken for its noise
 
 
 @torch.no_grad()
-def ranked_channels(
-    X: Tensor, lengths: Tensor, activity: Tensor, first: int | None = None
-) -> Tensor | None:
+def ranked_channels(X: Tensor, lengths: Tensor, activity: Tensor, first: int) -> Tensor | None:
     """The best channels, (batch, talker, rank), or None if all can be used.
 
     A channel scores by its level while the talker speaks, over its noise and over its usual level.
-    That does not depend on its gain. `activity` is (batch, talker, frame).
+    That does not depend on its gain. The reference comes `first`. `activity` is (batch, talker,
+    frame).
     """
     if X.shape[2] <= MOST_CHANNELS:
         return None
@@ -31,8 +30,7 @@ def ranked_channels(
     alone = activity / activity.sum(1, keepdim=True).clamp_min(1) ** 4  # Overlaps count little.
     own = (alone * inverse(alone.sum(2, keepdim=True))) @ levels.mT
     scores = own - (usual + floor)[:, None] / 2
-    if first is not None:
-        scores[..., first] = torch.inf
+    scores[..., first] = torch.inf
     return scores.topk(MOST_CHANNELS).indices
 
 

@@ -122,6 +122,7 @@ def segmented(turns: Sequence[Spoken]) -> dict[str, bytes]:
     tables = {
         "wav.scp": {turn.speaker: str(turn.file.path) for turn in turns},
         "segments": {turn.id: f"{turn.speaker} {turn.start:.3f} {turn.end:.3f}" for turn in turns},
+        "text": {turn.id: "" for turn in turns},  # Some tools need the file, even with no words.
         **_speaker_tables(_sorting_alike({turn.id: turn.speaker for turn in turns})),
     }
     return {name: _listed(table) for name, table in tables.items()}

@@ -28,7 +28,7 @@ def scan(
     hashable and pure. One that `Symbols` cannot trace runs as a torch loop, with a warning.
     """
     (batch, size, mics, _), given = X.shape, [*state, *settings]
-    backend = backend_for(X.device, X.dtype, mics)
+    backend = backend_for(X.device, X.dtype, mics, traced=True)
     if backend == "torch" or {t.dtype for t in given} - {torch.float32, torch.complex64}:
         return loop(step, state, X, settings)
     ready = fused.prepare(step, tuple(Field.of(t, size) for t in given), len(state), size, mics)

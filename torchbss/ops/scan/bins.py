@@ -37,7 +37,7 @@ def each_bin(function: Traceable) -> Traceable:
     @wraps(function)
     def run(*given: Any, **keywords: Any) -> Any:
         first = given[0]
-        backend = backend_for(first.device, first.dtype, first.shape[-1])
+        backend = backend_for(first.device, first.dtype, first.shape[-1], traced=True)
         if backend == "torch" or (
             keywords and (tracing() or not all(map(is_ours, keywords.values())))
         ):

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from itertools import permutations
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,11 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ...linalg import TINY
-from .pairs import COHERENT, SHORT, SLIP, Comparison, compare, in_step, onsets, rough_offset
+from .pairs import COHERENT, SHORT, Comparison, compare, in_step, onsets, rough_offset
 
 ACOUSTIC = 0.015  # seconds, or 5 m. An offset under this may be the sound's own travel.
+SLIP = 1e-4  # seconds over the recording, within which two drifts are the same
+LATENCY = 0.07  # seconds
 PAIRS = 2  # of channels that a comparison uses
 MOST_FRAMES = 128  # of each half, for `in_step`
 
@@ -82,7 +85,11 @@ def _devices(wave: Tensor, rate: float, first: int) -> list[Device]:
         pair = wave[[*theirs]], wave[[*own]]
         shift = rough_offset(rises(theirs), rises(own), rate)
         shifts = {0, shift} if abs(shift) > SHORT * rate else {0}
-        return max((compare(*pair, n, rate) for n in shifts), key=lambda found: found.coherence)
+        best = max((compare(*pair, n, rate) for n in shifts), key=lambda found: found.coherence)
+        # Onsets that coincide show one clock too, where the phases say nothing.
+        return (
+            Comparison(0, 0, math.inf, False) if best.coherence < COHERENT and not shift else best
+        )
 
     def placed(channels: list[int]) -> Device:
         """Their device. Neighbouring channels most often share one, so the last is tried first."""
@@ -104,6 +111,20 @@ def _devices(wave: Tensor, rate: float, first: int) -> list[Device]:
             device = placed(channels)
             devices += [] if device.channels else [device]
             device.channels += channels
+    return _without_latency(devices, seconds)
+
+
+def _without_latency(devices: list[Device], seconds: float) -> list[Device]:
+    """A single channel that only lags an array a little is that device's own processed mix."""
+    for lone, host in permutations(devices, 2):
+        is_pair = len(lone.channels) == 1 < len(host.channels) and lone.family == host.family
+        is_steady = abs(lone.drift - host.drift) * seconds < SLIP
+        if is_pair and is_steady and 0 < lone.offset - host.offset < LATENCY:
+            if lone.offset == lone.drift == 0:  # It is the family's first, so the host is too.
+                offset, drift = host.offset, host.drift
+                for device in (d for d in devices if d.family == host.family):
+                    device.offset, device.drift = device.offset - offset, device.drift - drift
+            lone.offset, lone.drift = host.offset, host.drift
     return devices
 
 

@@ -27,12 +27,10 @@ TURN = 0.08  # radians between the halves of a recording, from which drift does 
 AGREEMENT, SMOOTH = 0.7, 0.35  # shares of the most that the halves could have in common
 NEAR = 0.3  # of what either channel has in common with its closest fellow
 APART = 3, 6  # bins between which a short path turns little
-SLIP = 5e-5  # seconds over the recording, under which a drift is none
 PARTS = 8  # of a recording, whose phases are compared
 DIRECT = 0.002  # seconds around the strongest path; the rest are the room's echoes
-# A real drift turns the echoes too, and a talker's movement does not. Of Γ's power, at least the
-# first share must be steady echoes, and undoing the drift must raise them by the second.
-ECHOES, RESTORED = 0.03, 0.01
+# A real drift turns the echoes too, and a talker's movement does not.
+RESTORED = 0.03  # the share of Γ's power that undoing it must make steady in the echoes
 
 
 class Comparison(NamedTuple):
@@ -108,11 +106,8 @@ def compare(first: Tensor, second: Tensor, shift: int, rate: float) -> Compariso
     delays = torch.fft.fftfreq(paths.shape[2], rate / size)
     delay = float(delays[abs2(paths.sum(0)).sum(0).argmax()])
     echoes = (delays - delay).abs() > DIRECT
-    restored, before = (_steady(part[..., echoes]) for part in (paths, as_given))
-    expected = 1 - _steady(as_given) / max(_steady(paths), TINY)
-    has_echoes = restored > ECHOES * (PARTS - 1) * float(abs2(paths).sum())
-    slips = abs(drift) * samples / rate > SLIP
-    drifts = slips and has_echoes and 1 - before / restored > max(RESTORED, expected / 2)
+    restored = _steady(paths[..., echoes]) - _steady(as_given[..., echoes])
+    drifts = restored > RESTORED * (PARTS - 1) * float(abs2(paths).sum())
     chance = (2 * PARTS * (PARTS - 1) * undone[0].numel()) ** 0.5
     middle = start / rate + (len(times) - 1) * step / 2
     offset = shift / rate + delay - drift * middle
