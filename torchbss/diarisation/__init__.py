@@ -17,7 +17,6 @@ from ..cues import Activity, Turn
 from ..linalg import unit
 from ..stages.clocks import Read
 from ..stages.excerpts import excerpts
-from .crowds import split_crowds
 from .linking import link
 from .places import Place, find_places, presence
 from .signatures import Signatures, Steps
@@ -65,14 +64,10 @@ def diarise(
         return signatures(read(first * signatures.step, end * signatures.step))
 
     def places(first: int, end: int) -> Tensor:
-        found = find_places(steps(first, end))
-        too_few = len(windows) == 1 and len(found) < (talkers or 0)
-
-        def is_crowded(own: Tensor) -> bool:
-            span = first * signatures.step, end * signatures.step
-            return too_few or signatures.is_crowded(read(*span), own)
-
-        return split_crowds(steps(first, end), found, is_crowded)
+        found = find_places(steps(first, end), lambda own: signatures.is_crowded(read, first + own))
+        if len(windows) == 1 and len(found) < (talkers or 0):  # The caller knows of more.
+            return find_places(steps(first, end), lambda _: True)
+        return found
 
     heard = _heard(steps, places, windows, talkers)
     turns = sorted(

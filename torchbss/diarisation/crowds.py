@@ -4,36 +4,18 @@ From step to step, a lone talker's signature changes only in how much each band 
 swings between theirs in all bands at once, and the first principal component shows that.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from ..linalg import TINY, unit
-from .places import LEADING, least_speech, presence
 from .signatures import Steps, parts
 
-LEAST_STEPS = 10  # that each of the two leads in
+LEAST_STEPS = 5  # that each of the two leads in
 UNLIKE = 0.65  # the cosine between their directions, band by band
 
 
-def split_crowds(steps: Steps, places: Tensor, is_crowded: Callable[[Tensor], bool]) -> Tensor:
-    """The places' signatures, with two for each that holds two talkers.
-
-    Noise and movement make a signature swing too, so `is_crowded` is asked about its steps.
-    """
-    if not len(places):
-        return places
-    heard, found = presence(steps, places, torch.eye(len(places))), []
-    is_own = (heard > LEADING * heard.sum(0)) & (steps.speech > least_speech(steps.speech))
-    for place, mask in zip(places, is_own, strict=True):
-        pair = _two_ends(steps, own := mask.nonzero()[:, 0])
-        found += [*pair] if pair is not None and is_crowded(own) else [place]
-    return torch.stack(found)
-
-
-def _two_ends(steps: Steps, own: Tensor) -> Tensor | None:
-    """The signatures that these steps swing between, if those are unlike."""
+def two_ends(steps: Steps, own: Tensor) -> Tensor | None:
+    """The two signatures that the steps with these numbers swing between, if they are unlike."""
     if len(own) < 2 * LEAST_STEPS:
         return None
     signatures = steps.signatures[own]

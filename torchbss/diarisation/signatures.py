@@ -17,6 +17,8 @@ from ..functional import covariance
 from ..linalg import TINY, abs2, diagonal, identity_like, inverse, precise, unit, whitening
 from ..priors.speech import Speech
 from ..stages import Mixture
+from ..stages.clocks import Read
+from ..stages.speech import Listener
 from ..stages.stft import STFT, frame_length
 
 FRAME = 0.064  # seconds, as the speech prior was trained on
@@ -25,7 +27,6 @@ BAND, FRAMES = 8, 4  # bins in a band and frames in a step, of every second bin 
 MOST_CHANNELS = 12
 LOADING = 1e-3
 CROWD = 64  # steps that the speech prior needs to hear
-CROWDED = 1.0  # the log odds that it must then give
 FAINT = 0.1  # Sound with this share of the usual power of speech counts half.
 
 
@@ -92,14 +93,14 @@ class Signatures:
         speech = weight[0].unflatten(1, (-1, FRAMES)).mean((0, 2))
         return Steps(both.float().cpu(), speech.float().cpu(), E.shape[1])
 
-    def is_crowded(self, wave: Tensor, steps: Tensor) -> bool:
-        """Whether the speech prior hears several talkers at once in these steps of the wave."""
-        frames = (2 * FRAMES * steps[:CROWD, None] + torch.arange(2 * FRAMES)).flatten()
-        power = abs2(self.stft(unit(wave[None, self.channels[:1]])))[:, :, 0].mT[:, frames]
-        lengths = torch.tensor([len(frames)], device=wave.device)
-        return bool(
-            self.prior.judge([power], lengths, torch.ones_like(lengths), self.rate).crowded(CROWDED)
-        )
+    def is_crowded(self, read: Read, steps: Tensor) -> bool:
+        """Whether the speech prior hears several talkers at once in these steps."""
+        starts = (self.step * steps[:CROWD]).tolist()
+        wave = torch.cat([read(start, start + self.step)[self.channels] for start in starts], 1)
+        mixture = Mixture.of(self.stft(wave[None]), sample_rate=self.rate, screen=False)
+        listener = Listener(self.prior, mixture)
+        heard = listener.hear(listener.reference, None, mixture.frames, unit(listener.image))
+        return bool(heard.verdict.crowded())
 
 
 def _rise(power: Tensor) -> Tensor:

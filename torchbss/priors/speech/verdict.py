@@ -25,9 +25,9 @@ class Verdict(NamedTuple):
         """The talker's share of the output's amplitude."""
         return self.bands.spread(self.logits.gain.sigmoid())
 
-    def crowded(self, least: float = 0.0) -> Tensor:
-        """Whether several may be talking at once, (batch,), with at least these log odds."""
-        return self.logits.facts[:, 1] > least
+    def crowded(self) -> Tensor:
+        """Whether several may be talking at once, (batch,)."""
+        return self.logits.facts[:, 1] > 0
 
     def speaks(self, lengths: Tensor) -> Tensor:
         """Whether there is speech, (batch,).
