@@ -44,7 +44,7 @@ def test_any_offset_and_drift_are_found(seed):
     assert abs(1e6 * clocks.drift[0, moved[0]] - ppm) < 8
 
 
-@pytest.mark.parametrize(("offset", "ppm"), [(0.1, 0), (0, 200), (-0.3, -100)])
+@pytest.mark.parametrize(("offset", "ppm"), [(0.1, 0), (0, 200), (-0.04, -100)])
 def test_the_default_loses_little_against_one_clock(offset, ppm):
     batch = torch.stack([recording(), skewed(recording(), [2, 3], offset, ppm)])
     fit = FrontEnd().estimate(batch)

@@ -53,8 +53,10 @@ def separate(source: Path, folder: Path, settings: Settings) -> None:
         write_lists(record, lists := _lists(source, folder, settings, saved))
         names += dict.fromkeys(path.relative_to(folder).parts[0] for path in lists)
         found = f"{_count(saved.paths, 'talker')} and {_count(saved.turns, 'turn')} in {found}"
-    for path in filter(Path.exists, paths[len(saved.paths) :]):
-        note(f"{path} is not from this run")
+    others = (folder / f"{source.stem}{end}" for end in (".rttm", "_turns"))
+    for path in filter(Path.exists, [*paths, *others]):
+        if path.name not in names:
+            note(f"{path} is not from this run")
     print(f"wrote {', '.join(names)} to {folder}: {found} ({engine.describe(mics)})")
 
 

@@ -44,6 +44,7 @@ class Diarisation(NamedTuple):
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def diarise(
     read: Read,
     samples: int,

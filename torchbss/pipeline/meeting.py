@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from .._util.checks import check_count, check_wave
 from ..cues import MOST_TALKERS, Activity, Turn
-from ..diarisation import diarise
 from ..separators import Fit, Status
 from ..stages.clocks import Clocks, Read
 from ..stages.status import joined
@@ -82,6 +81,8 @@ class MeetingFrontEnd(nn.Module):
                     f"a turn starts at {latest:g} s, but the recording ends at {samples / rate:g} s"
                 )
             return given, self.blocks.fits(read, samples, activity, fit)
+        from ..diarisation import diarise  # SciPy, which it needs, is slow to import.
+
         read, clocks = self.blocks.aligned(read, samples, None)
         found = diarise(read, samples, rate, self.talkers, clocks and clocks.same())
         fits = self.blocks.fits(read, samples, found.activity, fit)

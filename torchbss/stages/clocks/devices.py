@@ -7,7 +7,6 @@ from itertools import permutations
 from typing import NamedTuple
 
 import torch
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ...linalg import TINY
@@ -137,8 +136,10 @@ def _in_step(wave: Tensor, rate: float) -> list[list[int]]:
     """Groups of channels that plainly share a clock."""
     frames = min(int(wave.shape[1] / (2 * SHORT * rate)), MOST_FRAMES)
     pairs = in_step(wave[None], torch.tensor(wave.shape[1:]), rate, frames)[0]
-    count, labels = connected_components(pairs.numpy(), directed=False)
-    return [(labels == label).nonzero()[0].tolist() for label in range(count)]
+    linked = (pairs | pairs.T).float() + torch.eye(len(wave))
+    for _ in range(len(wave).bit_length()):  # Each squaring doubles the length of a chain.
+        linked = (linked @ linked).clamp_max(1)
+    return [row.nonzero()[:, 0].tolist() for row in linked.unique(dim=0)]
 
 
 def _quality(wave: Tensor, rate: float) -> float:

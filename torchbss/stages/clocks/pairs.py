@@ -9,7 +9,6 @@ import math
 from typing import NamedTuple
 
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -23,7 +22,7 @@ LEAST_OVERLAP = 1.0  # seconds that two devices must both have heard
 
 # In standard deviations of what chance gives.
 STEADY, TURNING, COHERENT = 5.0, 4.0, 8.0
-TURN = 0.08  # radians between the halves of a recording, from which drift does harm
+TURN = 0.15  # radians between the halves of a recording, from which drift does harm
 AGREEMENT, SMOOTH = 0.7, 0.35  # shares of the most that the halves could have in common
 NEAR = 0.3  # of what either channel has in common with its closest fellow
 APART = 3, 6  # bins between which a short path turns little
@@ -79,7 +78,7 @@ def rough_offset(first: Tensor, second: Tensor, rate: float) -> int:
     """In samples, from two sets of `onsets`, which drift hardly smears."""
     hop, frames = frame_length(SHORT, rate) // 2, first.shape[1]
     reach = max(int(min(MOST_OFFSET * rate / hop, frames - LEAST_OVERLAP * rate / hop)), 0)
-    size = next_fast_len(frames + reach, True)
+    size = _fft_size(frames + reach)
     cross = (torch.fft.rfft(second, size) * torch.fft.rfft(first, size).conj()).sum(0)
     lags = torch.arange(-reach, reach + 1)
     return hop * int(
@@ -119,7 +118,7 @@ def _drift(cross: Tensor, hertz: Tensor, times: Tensor) -> float:
     group = 4 if len(times) > 64 else 1  # frames over which no drift turns far
     sums = pad(cross, (0, -len(times) % group)).unflatten(2, (-1, group)).sum(3)
     step = group * float(times[1] - times[0])
-    times, size = step * torch.arange(sums.shape[2]), next_fast_len(4 * sums.shape[2])
+    times, size = step * torch.arange(sums.shape[2]), _fft_size(3 * sums.shape[2])
     spacing = 1 / (size * step * float(hertz[-1]))
     reach = math.ceil(MOST_DRIFT / spacing)
     tried = spacing * torch.arange(-reach, reach + 1)
@@ -155,6 +154,10 @@ def _in_parts(cross: Tensor) -> Tensor:
 def _steady(parts: Tensor) -> float:
     """The sum of the products of different parts, which chance leaves at zero."""
     return float(abs2(parts.sum(0)).sum() - abs2(parts).sum())
+
+
+def _fft_size(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _band(size: int, rate: float) -> slice:
