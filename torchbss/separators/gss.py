@@ -27,7 +27,7 @@ class GSS(TurnByTurn, MVDR):
     `MVDR` describes the other arguments.
     """
 
-    em_stride = 2
+    em_stride, tells_noise_apart = 2, False
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ from .._util.checks import check_range
 from .._util.eager import maybe, worth_doing
 from ..cues import Mask
 from ..functional import Filters
-from ..functional.solves import inverse_iteration, least_eigenvector, mean_diagonal, reference_gains
+from ..functional.solves import inverse_iteration, mean_diagonal, reference_gains
 from ..linalg import TINY, abs2, dot, identity_like, inverse, norm2, pack_hermitian, unfold, unit
 from ..ops import Frames
 from ..ops.scan import each_bin
@@ -40,9 +40,7 @@ WEIGHTS, MOST_TAPS = 28, 10  # of the prediction; its weights are taps times mic
 # What the prior's loadings multiply, in frames' worth of data.
 FIRST_RIDGE, RIDGE_PER_LAG, LOADING = 3.0, 0.15, 0.003
 
-MASK_FLOOR = 0.01  # keeps the covariances of a full or an empty mask definite
-
-BLIND = FIVE()
+BLIND, BY_MASK = FIVE(), FIVE(1)
 
 
 class Round(NamedTuple):
@@ -91,8 +89,8 @@ class SpeechExtractor(TurnByTurn):
         mixture, image, u = listener.mixture, listener.image, listener.mixture.frames
         row = image if start is None else start * reference_gains(start, start, image)
         y = listener.reference if start is None else by_frame(u.project(row).spectra())
-        # A start by a mask is a first solve. A blind one stands in for the microphone.
-        solved = start is not None and _masked(mixture) is not None
+        # A start by a mask is a first solve. Any other stands in for the microphone.
+        solved = start is not None and _is_masked(mixture)
         x = listener.reference if solved else y
         estimate = listener.hear(y, x if solved else None, u, v := unit(row))
         yield Round(estimate, row, v, None)
@@ -140,9 +138,10 @@ class SpeechExtractor(TurnByTurn):
         if keep:
             raise ValueError("SpeechExtractor keeps no history; FIVE does")
         start, dtype = None, mixture.frames.dtype
-        if mixture.is_aimed and mixture.frames.channels > 1:
-            mixture.choose_references(first_filter := _towards_cue(mixture))
-            start = mixture.white(first_filter).to(dtype)
+        if mixture.is_aimed and mixture.frames.channels > 1:  # A blind filter makes them loudest.
+            blind = cast(Tensor, (BY_MASK if _is_masked(mixture) else BLIND).filters(mixture))
+            mixture.choose_references(blind)
+            start = mixture.white(blind).to(dtype)
         listener = Listener(self.prior, mixture)
         rounds = self.rounds(listener, start)
         last = next(rounds)
@@ -169,21 +168,8 @@ class SpeechExtractor(TurnByTurn):
         return postfiltered(fit, mixture, postfilter)
 
 
-def _masked(mixture: Mixture) -> Tensor | None:
-    """The first talker's mask, if the cue is one."""
-    presence = mixture.aim.presence if isinstance(mixture.whole_cue[0], Mask) else None
-    return None if presence is None else presence[:, :, :1]
-
-
-def _towards_cue(mixture: Mixture) -> Tensor:
-    """A filter that makes the cued talker the loudest: GEV by a mask, and otherwise FIVE."""
-    if (mask := _masked(mixture)) is None:
-        return cast(Tensor, BLIND.filters(mixture))
-    u, share = mixture.frames, by_frame(mask)
-    weights = torch.stack([1 + MASK_FLOOR - share, share + MASK_FLOOR**3], 2).transpose(1, 3)
-    V = u.covariances(weights) * inverse(mixture.level[..., None].to(share.dtype) ** 2)
-    v = least_eigenvector(unit(mixture.image).to(u.dtype), V)
-    return v.to(mixture.whiten.dtype) @ mixture.whiten
+def _is_masked(mixture: Mixture) -> bool:
+    return isinstance(mixture.whole_cue[0], Mask)
 
 
 def _dereverberated(

@@ -33,6 +33,9 @@ LEAD = 0.2  # before a turn, whose echoes reach into it
 SPILL = 2  # frames on either side of a turn whose windows cover some of it
 
 
+NOISE_SHARE = 0.5  # With more, a talker whose turn is not listed would pass for the target.
+
+
 class Excerpt(NamedTuple):
     """Frames that one filter is fitted on, and those among them that get its output."""
 
@@ -50,6 +53,7 @@ class TurnByTurn(Separator):
     """
 
     em_iterations, em_stride = 3, 6  # of `functional.cacgmm`
+    tells_noise_apart = True  # by itself, so that its masks may leave some in
 
     def takes_turns(self, cue: Cue | None) -> bool:
         """Whether it has a talker axis."""
@@ -90,14 +94,16 @@ class TurnByTurn(Separator):
         gate = cleared(max_pool1d(activity.detach(), 2 * SPILL + 1, 1, SPILL) > 0, lengths)
         excerpts = [*_excerpts(gate.cpu(), lengths.tolist(), frame_rate)]
         excerpts.sort(key=lambda excerpt: -len(excerpt.heard))
-        one = copy(self)
+        # Only a talker's silence tells them from the noise class, so they keep a share of that.
+        busy = gate.sum(2, keepdim=True) / lengths.clamp_min(1)[:, None, None]
+        shares, one = activity * busy.clamp_min(NOISE_SHARE) * self.tells_noise_apart, copy(self)
         one.reference = self.reference if channels is None or self.reference is None else 0
         found = _Collected(X, gate, channels, self.reference or 0)
         room = fitting(X, X.shape[1] * min(X.shape[2], MOST_CHANNELS) * X.itemsize, shared=True)
         for count in groups([len(e.heard) for e in excerpts], room)[0] if excerpts else ():
             batch, excerpts = excerpts[:count], excerpts[count:]
             spectra = [_cut(X, e, ... if channels is None else channels[e[:2]]) for e in batch]
-            own = [_cut(masks, e, [speaking.index(e.talker)]) for e in batch]
+            own = [_mask(masks, speaking.index(e.talker), shares[e[:2]], e) for e in batch]
             mask = Mask(_stacked(own)[:, :, 0].nan_to_num().clamp(0, 1))
             counts = [len(e.heard) for e in batch]
             found.add(batch, Separator.estimate(one, _stacked(spectra), counts, mask, **keywords))
@@ -161,6 +167,11 @@ def _excerpts(gate: Tensor, lengths: list[int], frame_rate: float) -> Iterator[E
 def _cut(values: Tensor, excerpt: Excerpt, rows: Any) -> Tensor:
     part = values[excerpt.item, :, :, excerpt.heard.start : excerpt.heard.stop]
     return part if rows is ... else part.permute(1, 2, 0)[rows].permute(2, 0, 1)
+
+
+def _mask(masks: Tensor, row: int, share: Tensor, excerpt: Excerpt) -> Tensor:
+    talker, noise = _cut(masks, excerpt, [row, -1]).split(1, 1)
+    return torch.addcmul(talker, noise, share[excerpt.heard.start : excerpt.heard.stop])
 
 
 def _stacked(parts: list[Tensor]) -> Tensor:
