@@ -65,6 +65,7 @@ def predict(
     n_iter: int,
     floor: float,
     keep: bool,
+    tolerance: float = LOADING_ERROR,
 ) -> list[Tensor]:
     """z, then with `keep` the filters [I, −Gᴴ], then 1 / λ if the `power` is given."""
     check_count(taps, "taps", 1), check_count(delay, "delay", 1), check_range(floor, "floor")
@@ -86,7 +87,7 @@ def predict(
     for size, own, *group in zip(longest, *(t.split(items) for t in (counts, *given)), strict=True):
         bands = max(bins // max(room // size, BAND), 1)
         parts = (t[..., :size].split(-(-bins // bands // BAND) * BAND, 1) for t in group)
-        solved = (_accurately(solve, own, *part) for part in zip(*parts, strict=True))
+        solved = (_accurately(solve, tolerance, own, *part) for part in zip(*parts, strict=True))
         dry, *filters = (torch.cat(pieces, 3) for pieces in zip(*solved, strict=True))
         found.append([pad(dry, (0, 0, 0, frames - size)), *filters])
     dry, *filters = (torch.cat(pieces).permute(0, 3, 1, 2) for pieces in zip(*found, strict=True))
@@ -94,10 +95,12 @@ def predict(
     return [dry, *filters, *given[1:]]
 
 
-def _accurately(solve: Solver, lengths: Tensor, X: Tensor, *weight: Tensor) -> list[Tensor]:
+def _accurately(
+    solve: Solver, tolerance: float, lengths: Tensor, X: Tensor, *weight: Tensor
+) -> list[Tensor]:
     """Bins too predictable for single precision, as under a hum, are done again in double."""
     *results, error = solve(lengths, X, *weight)
-    unsure = ~(error < LOADING_ERROR)
+    unsure = ~(error < tolerance)
     if precise(X[..., :0]).dtype == X.dtype or not unsure.any():
         return results
     bins = unsure.flatten(0, 2).any(0).nonzero()[:, 0]

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from .._util.checks import MAX_ITERATIONS, check_count
 from ..cues import Activity, Cue
-from ..functional import wpe
+from ..functional.dereverberation import predict
 from ..stages import Mixture
 from ..stages.base import Choice
 from ..stages.dereverb import MOST_LAGS
@@ -12,6 +12,8 @@ from .beamformers import MVDR
 from .turns import TurnByTurn
 
 MOST_WEIGHTS = 80  # of the prediction: taps times microphones
+WPE = 3, 1e-4  # its iterations and its floor, as in `functional.wpe`
+TOLERANCE = 0.1  # the relative error from which it would be worth redoing a bin in double precision
 
 
 class GSS(TurnByTurn, MVDR):
@@ -49,7 +51,9 @@ class GSS(TurnByTurn, MVDR):
 
     def dereverberated(self, X: Tensor, lengths: Tensor) -> Tensor:
         taps = min(self.taps, MOST_WEIGHTS // X.shape[2])
-        return wpe(X, lengths, taps=taps, delay=self.delay) if taps else X
+        if not taps:
+            return X
+        return predict(X, lengths, None, taps, self.delay, *WPE, keep=False, tolerance=TOLERANCE)[0]
 
     def filters(self, mixture: Mixture, *settings: Tensor) -> Tensor:
         if mixture.aim.presence is None:

@@ -2,7 +2,7 @@
 
 All measures rest on the phases of cross-spectra, Γ(t, f) = sgn(x₂ x₁*). Sounds from fixed places
 give a Γ that does not change with time. If the second clock is fast by a ratio ε, Γ turns by
-exp(−2πi f ε t), so the ε that makes Σ_f |Σₜ Γ|² largest undoes it (Wang and Doclo, 2016).
+exp(−2πi f ε t), so the ε that makes Σ_f |Σₜ Γ|² largest undoes it.
 """
 
 import math
