@@ -1,7 +1,7 @@
 """Score and time the front ends on meetings, with their true turns and without.
 
     python -m benchmarks.meetings SCENES [--methods NAME ...] [--peer MODULE:FUNCTION] [--wer]
-    python -m benchmarks.meetings SCENES --rough | --speed [--peer MODULE:FUNCTION]
+    python -m benchmarks.meetings SCENES --rough | --clocks | --speed [--peer MODULE:FUNCTION]
     python -m benchmarks.meetings SCENES --hour | --picture FILE
 
 A scene is an .npz file with `images` (source, mic, sample), whose sum is the recording; `dry`
@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from scipy.ndimage import map_coordinates
 
 from torchbss import GSS, FrontEnd, MeetingFrontEnd, Turn
 from torchbss.app.evaluate.meetings import diarisation_errors, word_errors
@@ -27,6 +28,7 @@ from .everyday import RATE, WORSE, recognisers, scores
 from .timing import describe, median_seconds, seconds
 
 SLIP, MISSING = 0.25, 0.1  # of --rough: seconds at each end of a turn, and the share of turns
+OFFSET, DRIFT = 5.0, 200e-6  # the most of --clocks: seconds, and a ratio
 CPU = torch.device("cpu")
 
 
@@ -56,6 +58,15 @@ def roughened(scene, seed):
         start, end = (time + rng.choice([-SLIP, SLIP]) for time in ends)
         turns.append(Turn(talker, max(start, 0), min(end, last)))
     return scene._replace(turns=turns)
+
+
+def skewed(scene, seed):
+    """With the second half of the microphones on a clock of their own."""
+    rng, (mics, samples) = np.random.default_rng(seed), scene.wave.shape
+    offset, drift = rng.uniform(-OFFSET, OFFSET) * scene.rate, rng.uniform(-DRIFT, DRIFT)
+    times = (np.arange(samples) - offset) / (1 + drift)
+    moved = [map_coordinates(x, [times], order=5) for x in scene.wave[mics // 2 :].numpy()]
+    return scene._replace(wave=torch.cat([scene.wave[: mics // 2], torch.tensor(np.array(moved))]))
 
 
 def guided(separator, scene):
@@ -210,6 +221,7 @@ def main():
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--wer", action="store_true", help="also run Whisper")
     mode.add_argument("--rough", action="store_true", help="give turns with errors")
+    mode.add_argument("--clocks", action="store_true", help="split each array into two devices")
     mode.add_argument("--speed", action="store_true", help="time them instead")
     mode.add_argument("--hour", action="store_true", help="time the first scene, repeated")
     mode.add_argument("--picture", type=Path, help="draw who spoke when in the first scene")
@@ -227,11 +239,9 @@ def main():
     if args.speed:
         return speed(runs, map(read, paths))
     print("| | SDR | STOI | cpWER | Turns worse than the microphone |\n" + "|---" * 5 + "|")
+    change = roughened if args.rough else skewed if args.clocks else lambda scene, _: scene
     for name, run in runs.items():
-        scenes = map(read, paths)
-        judge(
-            name, run, map(roughened, scenes, range(len(paths))) if args.rough else scenes, args.wer
-        )
+        judge(name, run, map(change, map(read, paths), range(len(paths))), args.wer)
     return None
 
 

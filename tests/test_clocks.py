@@ -63,6 +63,14 @@ def test_one_array_is_left_as_it_is():
     assert AlignClocks()(batch) is batch
 
 
+@pytest.mark.parametrize("kind", ["offset", "hiss", "faint talk"])
+def test_unused_inputs_do_not_pass_for_a_device(kind):
+    spare = {"offset": torch.ones(1, SAMPLES), "hiss": torch.randn(1, SAMPLES) / 99}.get(kind)
+    spare = 1e-4 * elsewhere(2) if spare is None else spare.expand(2, -1)
+    wave = torch.cat([spare, recording()])[None]
+    assert AlignClocks(reference=0)(wave) is wave
+
+
 def test_reading_in_parts_gives_the_same_and_undoes_the_clock():
     smooth = torch.fft.irfft(torch.fft.rfft(recording())[:, : SAMPLES // 4], SAMPLES)
     wave, moved = skewed(smooth, [1], 0.2003, 150), torch.tensor([0.0, 1, 0, 0])

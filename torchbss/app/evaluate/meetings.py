@@ -87,7 +87,8 @@ def word_errors(
             said[turn.talker] += words(text)
         return {talker: " ".join(parts) for talker, parts in said.items()} or {0: ""}
 
-    result = cp_word_error_rate(by_talker(true, spoken), by_talker(found, heard))
+    pair = by_talker(true, spoken), by_talker(found, heard)
+    result = cp_word_error_rate(*pair, reference_sort=False, hypothesis_sort=False)
     return {"errors": result.errors, "words": result.length}
 
 

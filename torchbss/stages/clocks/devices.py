@@ -9,12 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...linalg import TINY
+from ...linalg import inverse
+from ..channels import is_dead
 from .pairs import COHERENT, SHORT, Comparison, compare, in_step, onsets, rough_offset
 
 ACOUSTIC = 0.015  # seconds, or 5 m. An offset under this may be the sound's own travel.
 SLIP = 1e-4  # seconds over the recording, within which two drifts are the same
 LATENCY = 0.07  # seconds
+LIVELY = 3.0  # dB of range, under which channels give only hiss or hum
 PAIRS = 2  # of channels that a comparison uses
 MOST_FRAMES = 128  # of each half, for `in_step`
 
@@ -56,18 +58,24 @@ def find_clocks(wave: Tensor, rate: float, reference: int | None = None) -> Cloc
     """For one recording, (mic, sample). The `reference`, by default channel 0, keeps its clock.
 
     Of groups that cannot be aligned with each other, the reference's is kept, or else the best.
-    A single channel that has nothing in common with the others is left as it is.
+    Dead or steady channels, and a single one that has nothing in common with the others, are left
+    as they are, for screening to deal with.
     """
     wave, clocks = wave.detach().cpu(), Clocks.shared(len(wave))
-    wave = (wave / wave.abs().amax(1, keepdim=True).clamp_min(TINY**2)).float()
+    wave = wave - wave.mean(1, keepdim=True)
+    power = (wave * inverse(wave.abs().max())).square().mean(1, keepdim=True)
+    wave = (wave * inverse(wave.abs().amax(1, keepdim=True)) * ~is_dead(power, power.max())).float()
     devices = _devices(wave, rate, reference or 0)
     families: dict[int, list[int]] = {}
     for device in devices:
         clocks.offset[device.channels], clocks.drift[device.channels] = device.offset, device.drift
         families.setdefault(device.family, []).extend(device.channels)
-    arrays = [channels for channels in families.values() if len(channels) > 1]
-    if len(arrays) > 1:
-        best = max(arrays, key=lambda own: (reference in own, _quality(wave[own], rate)))
+    groups = [own for own in families.values() if len(own) > 1]
+    if len(groups) > 1 and (arrays := [own for own in groups if _range(wave[own], rate) > LIVELY]):
+        best = max(
+            arrays,
+            key=lambda own: (reference in own, _range(wave[own], rate) + 10 * math.log10(len(own))),
+        )
         clocks.unaligned[[k for own in arrays if own is not best for k in own]] = True
         clocks.offset[clocks.unaligned], clocks.drift[clocks.unaligned] = 0, 0
     return clocks
@@ -86,9 +94,8 @@ def _devices(wave: Tensor, rate: float, first: int) -> list[Device]:
         shifts = {0, shift} if abs(shift) > SHORT * rate else {0}
         best = max((compare(*pair, n, rate) for n in shifts), key=lambda found: found.coherence)
         # Onsets that coincide show one clock too, where the phases say nothing.
-        return (
-            Comparison(0, 0, math.inf, False) if best.coherence < COHERENT and not shift else best
-        )
+        coincide = best.coherence < COHERENT and not shift
+        return Comparison(0, 0, math.inf, False) if coincide else best
 
     def placed(channels: list[int]) -> Device:
         """Their device. Neighbouring channels most often share one, so the last is tried first."""
@@ -142,9 +149,9 @@ def _in_step(wave: Tensor, rate: float) -> list[list[int]]:
     return [row.nonzero()[:, 0].tolist() for row in linked.unique(dim=0)]
 
 
-def _quality(wave: Tensor, rate: float) -> float:
-    """In dB: how far loud frames lie over quiet ones, and what so many channels may add."""
+def _range(wave: Tensor, rate: float) -> float:
+    """The dB by which loud frames lie over quiet ones."""
     size = round(SHORT * rate)
     power = wave.unfold(1, size, size).var(2).mean(0)
-    quiet, loud = power[power > 0].quantile(torch.tensor([0.15, 0.85])).tolist()
-    return 10 * math.log10(len(wave) * loud / quiet)
+    quiet, loud = power.masked_fill(power == 0, torch.nan).nanquantile(torch.tensor([0.15, 0.85]))
+    return 10 * float((loud / quiet).log10())
