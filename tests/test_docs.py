@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         ("docs/extending.md", "gains"),
         ("docs/stages.md", "piece"),
         ("docs/functional.md", "Y"),
+        ("docs/meetings.md", "talkers"),
     ],
 )
 def test_examples_run(page, result, here):

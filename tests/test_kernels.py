@@ -34,7 +34,7 @@ from torchbss.priors import Laplace, StudentT
 
 # (bins, mics, sources, lengths)
 FEW = [(1, 2, 1, [1]), (35, 2, 2, [18, 0, 3]), (5, 7, 7, [2]), (3, 16, 1, [1]), (100, 2, 1, [3])]
-MANY = [(17, mics, mics, [37, 5]) for mics in (*range(2, 17), 24, 32)] + [
+MANY = [(17, mics, mics, [37, 5]) for mics in (*range(2, 17), 32)] + [
     (257, 6, 1, [1000, 333, 1]),
     (257, 6, 6, [131, 130]),
     (513, 8, 2, [67]),

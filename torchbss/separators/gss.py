@@ -29,7 +29,7 @@ class GSS(TurnByTurn, MVDR):
     `MVDR` describes the other arguments.
     """
 
-    em_stride, tells_noise_apart = 2, False
+    em_stride, knows_speech = 2, False
 
     def __init__(
         self,

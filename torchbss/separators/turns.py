@@ -34,6 +34,7 @@ SPILL = 2  # frames on either side of a turn whose windows cover some of it
 
 
 NOISE_SHARE = 0.5  # With more, a talker whose turn is not listed would pass for the target.
+PAIR_TRUST = 0.1  # in the masks of an overlap, which two microphones often get wrong
 
 
 class Excerpt(NamedTuple):
@@ -53,7 +54,7 @@ class TurnByTurn(Separator):
     """
 
     em_iterations, em_stride = 3, 6  # of `functional.cacgmm`
-    tells_noise_apart = True  # by itself, so that its masks may leave some in
+    knows_speech = True  # so that its masks need only say whose speech is wanted
 
     def takes_turns(self, cue: Cue | None) -> bool:
         """Whether it has a talker axis."""
@@ -94,9 +95,7 @@ class TurnByTurn(Separator):
         gate = cleared(max_pool1d(activity.detach(), 2 * SPILL + 1, 1, SPILL) > 0, lengths)
         excerpts = [*_excerpts(gate.cpu(), lengths.tolist(), frame_rate)]
         excerpts.sort(key=lambda excerpt: -len(excerpt.heard))
-        # Only a talker's silence tells them from the noise class, so they keep a share of that.
-        busy = gate.sum(2, keepdim=True) / lengths.clamp_min(1)[:, None, None]
-        shares, one = activity * busy.clamp_min(NOISE_SHARE) * self.tells_noise_apart, copy(self)
+        shares, one = self._shares(activity, gate, lengths, X.shape[2]), copy(self)
         one.reference = self.reference if channels is None or self.reference is None else 0
         found = _Collected(X, gate, channels, self.reference or 0)
         room = fitting(X, X.shape[1] * min(X.shape[2], MOST_CHANNELS) * X.itemsize, shared=True)
@@ -108,6 +107,19 @@ class TurnByTurn(Separator):
             counts = [len(e.heard) for e in batch]
             found.add(batch, Separator.estimate(one, _stacked(spectra), counts, mask, **keywords))
         return marked(found.fit(~masks.detach().sum((1, 2, 3)).isfinite()), lengths)
+
+    def _shares(self, activity: Tensor, gate: Tensor, lengths: Tensor, mics: int) -> Tensor:
+        """How much of their own class and of the noise's each talker's mask takes.
+
+        The result is (batch, talker, 2, frame).
+        """
+        if not self.knows_speech:
+            return torch.stack([torch.ones_like(activity), torch.zeros_like(activity)], 2)
+        # Only a talker's silence tells them from the noise class, so they keep a share of that.
+        busy = gate.sum(2, keepdim=True) / lengths.clamp_min(1)[:, None, None]
+        shares = torch.stack([torch.ones_like(activity), activity * busy.clamp_min(NOISE_SHARE)], 2)
+        overlap = (activity > 0).sum(1)[:, None, None] > 1
+        return torch.where(overlap & (mics == 2), PAIR_TRUST * shares, shares)
 
 
 class _Collected:
@@ -169,9 +181,10 @@ def _cut(values: Tensor, excerpt: Excerpt, rows: Any) -> Tensor:
     return part if rows is ... else part.permute(1, 2, 0)[rows].permute(2, 0, 1)
 
 
-def _mask(masks: Tensor, row: int, share: Tensor, excerpt: Excerpt) -> Tensor:
+def _mask(masks: Tensor, row: int, shares: Tensor, excerpt: Excerpt) -> Tensor:
+    own = shares[:, excerpt.heard.start : excerpt.heard.stop]
     talker, noise = _cut(masks, excerpt, [row, -1]).split(1, 1)
-    return torch.addcmul(talker, noise, share[excerpt.heard.start : excerpt.heard.stop])
+    return torch.addcmul(talker * own[0], noise, own[1])
 
 
 def _stacked(parts: list[Tensor]) -> Tensor:
