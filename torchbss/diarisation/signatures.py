@@ -75,7 +75,8 @@ class Signatures:
 
     def __call__(self, wave: Tensor) -> Steps:
         """For the whole steps of a wave, (mic, sample)."""
-        wave = wave[self.channels] - wave[self.channels].mean(1, keepdim=True)
+        wave = wave[self.channels]
+        wave = wave - wave.mean(1, keepdim=True)
         wave = wave * inverse(wave.abs().max())
         X = self.stft(wave[None])[..., : wave.shape[1] // self.step * 2 * FRAMES]
         power = reduce(torch.add, map(abs2, X.unbind(2))).mT

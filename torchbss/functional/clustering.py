@@ -14,7 +14,17 @@ from .._util.checks import (
     check_weights,
 )
 from .._util.eager import eager, violated, worth_doing
-from ..linalg import TINY, cholesky, diagonal, inverse, inverse_root, norm2, unfold, whitening
+from ..linalg import (
+    TINY,
+    cholesky,
+    diagonal,
+    identity_like,
+    inverse,
+    inverse_root,
+    norm2,
+    unfold,
+    whitening,
+)
 from ..ops import Frames, cleared, lay_out
 from .dereverberation import BAND
 
@@ -73,7 +83,7 @@ def _masks(X: Tensor, a: Tensor, lengths: Tensor, n_iter: int, stride: int) -> T
     D = whitening(C, X.dtype)[1]  # The model is the same on white data, where rounding does less.
     white, live = heard.project(D), (norm2(D) > 0).to(a.dtype).mT
     scale = inverse_root(diagonal(C).mean(2))[..., None, None]
-    q = heard.project(scale * torch.ones_like(diagonal(C)).diag_embed()).energy().transpose(1, 3)
+    q = heard.project(scale * identity_like(C)).energy().transpose(1, 3)
     q, some = q + TINY, a[:, ::stride]
     masks = some * inverse(some.sum(2, keepdim=True))
     for left in reversed(range(n_iter)):

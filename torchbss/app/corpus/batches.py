@@ -15,7 +15,7 @@ from torch import Tensor
 from ...data.journal import Journal, Record
 from ...data.utterance import Reader, Utterance
 from ...separators import Status
-from ..engine import Engine, Piece, Shift
+from ..engine import Engine, Piece
 from ..meetings import turn_pieces
 from ..memory import as_memory_error
 from ..notes import flag_names
@@ -161,17 +161,13 @@ class Job:
             "missing": [*task.utterance.missing],
             "gain": saved.gain,
             **({"companions": companions} if companions else {}),
-            **({"clocks": [*map(_shift, saved.shifts)]} if saved.shifts else {}),
-            **({} if saved.turns is None else {"turns": [*map(list, saved.turns)]}),
+            **({"clocks": [s._asdict() for s in saved.shifts]} if saved.shifts else {}),
+            **({} if saved.turns is None else {"turns": saved.turns}),
             "seconds": {
                 name: round(value, 5)
                 for name, value in (timing | {"total": reading + fitting + writing}).items()
             },
         }
-
-
-def _shift(shift: Shift) -> Record:
-    return shift._asdict() | {"channels": [*shift.channels]}
 
 
 def failure(utterance: Utterance, error: Exception) -> Record:

@@ -58,7 +58,7 @@ def run(
     if corpus.subtype and options["format"] != "wav":
         corpus.notes.append("Kaldi itself reads only WAV, though ESPnet and Lhotse take FLAC")
     context = DistributedContext.of(options, settings.device)
-    with Destination(folder, corpus, settings, command, engine) as destination:
+    with Destination(folder, corpus, command, engine) as destination:
         before, journal = destination.take(options["overwrite"]), destination.journal
         writer.subtype, writer.check = writer.subtype or corpus.subtype, journal.will_write
         writer.drafts = engine.scratch = journal.drafts

@@ -22,7 +22,7 @@ from ...data.corpus.found import lists_of
 from ...data.journal import CONFIG, FORMAT, REPORT, Journal, Record, written_for
 from ...data.ownership import not_ours
 from ...data.utterance import Utterance
-from ..config import Settings, differences
+from ..config import differences
 from ..engine import Engine
 from ..recording import check_folder
 
@@ -49,10 +49,9 @@ class Claim(NamedTuple):
 class Destination(ExitStack):
     """While it is open, no run with other settings or another corpus can take the folder."""
 
-    def __init__(
-        self, folder: Path, corpus: Corpus, settings: Settings, command: str, engine: Engine
-    ) -> None:
+    def __init__(self, folder: Path, corpus: Corpus, command: str, engine: Engine) -> None:
         super().__init__()
+        settings = engine.settings
         check_folder(folder, "OUT")
         if "\n" in str(folder.absolute()):
             raise ValueError("OUT must not hold a line break, since lists will name it")

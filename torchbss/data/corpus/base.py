@@ -54,7 +54,7 @@ class Spoken(NamedTuple):
 
     @property
     def id(self) -> str:
-        return f"{self.speaker}-{round(1000 * self.start):08d}-{round(1000 * self.end):08d}"
+        return turn_id(self.speaker, self.start, self.end)
 
 
 class Corpus:
@@ -116,6 +116,11 @@ def safe(name: str) -> str:
     if found == name and 0 < len(name.encode()) <= NAME_BYTES:
         return name
     return f"{found.encode()[: NAME_BYTES - 20].decode(errors='ignore')}-{digest(name)}"
+
+
+def turn_id(name: str, start: float, end: float) -> str:
+    """With its times in milliseconds, so that a speaker's turns sort by time."""
+    return f"{name}-{round(1000 * start):08d}-{round(1000 * end):08d}"
 
 
 def listable(name: str) -> str:

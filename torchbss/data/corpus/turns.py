@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..utterance import Stretch, Utterance
-from .base import Corpus, listable
+from .base import Corpus, listable, turn_id
 from .turn_lists import Turns, read_turns
 
 STRETCH = 60.0  # seconds in which the turns start that share their work
@@ -115,7 +115,7 @@ def _turns(
             first += 1
         last = bisect(turns, (end + context,))
         # The speaker comes first, since Kaldi needs the ids to sort by speaker.
-        key = f"{label}-{recording.id}-{round(1000 * start):08d}-{round(1000 * end):08d}"
+        key = turn_id(f"{label}-{recording.id}", start, end)
         turn = recording._replace(id=key, label=label, start=start, end=end, context=context)
         found.append(turn._replace(turns=tuple(turns[first:last])))
     return found

@@ -31,7 +31,7 @@ def on_one_clock(read: Read, samples: int, rate: float, clocks: Clocks) -> Read:
     def aligned(start: int, stop: int) -> Tensor:
         low = 0 if start < reach else start
         high = samples if stop > samples - reach else stop
-        if low < start or high > stop or low == 0 or high == samples:  # There may be a gap.
+        if low == 0 or high == samples:  # There may be a gap.
             low, high = max(min(low, high - lead), 0), min(max(high, low + lead), samples)
         begin, end = low - reach, high + reach
         given = pad(read(max(begin, 0), min(end, samples)), (max(-begin, 0), max(end - samples, 0)))
