@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from ._util.branches import violated
 from ._util.checks import check_broadcast, check_range
-from ._util.eager import violated
 from .linalg import unit
 
 __all__ = ["Activity", "Direction", "Mask", "Turn"]

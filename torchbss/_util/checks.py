@@ -7,7 +7,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from .eager import violated
+from .branches import violated
 
 Lengths = Tensor | Sequence[int] | None
 

@@ -46,21 +46,3 @@ def watched() -> bool:
     return (
         tracing() or torch._C._len_torch_dispatch_stack() > 0 or torch.autograd._profiler_enabled()
     )
-
-
-def maybe(mask: Tensor) -> bool:
-    """Whether any entry is true. A traced program must be ready for it."""
-    return torch.compiler.is_compiling() or bool(mask.any())
-
-
-def worth_doing(mask: Tensor) -> bool:
-    """`maybe`, for work so small that a GPU would rather do it than wait to be asked."""
-    return not mask.is_cpu or maybe(mask)
-
-
-def violated(mask: Tensor, rule: str) -> bool:
-    """Whether any entry is true. A traced program finds out when it runs, and fails with `rule`."""
-    if not torch.compiler.is_compiling():
-        return bool(mask.any())
-    torch._assert_async(~mask.any(), rule)
-    return False

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._util.branches import violated, worth_doing
 from .._util.cache import fitting
 from .._util.checks import (
     MAX_ITERATIONS,
@@ -13,7 +14,7 @@ from .._util.checks import (
     check_spectra,
     check_weights,
 )
-from .._util.eager import eager, violated, worth_doing
+from .._util.eager import eager
 from ..linalg import (
     TINY,
     cholesky,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._util.branches import maybe
 from .._util.cache import fitting, groups
 from .._util.checks import (
     Lengths,
@@ -16,7 +17,7 @@ from .._util.checks import (
     check_spectra,
     check_weights,
 )
-from .._util.eager import eager, maybe
+from .._util.eager import eager
 from ..linalg import cholesky, diagonal, identity_like, inverse, inverse_root, precise
 from ..ops import backend_for, cleared, lay_out
 

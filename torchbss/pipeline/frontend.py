@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from .._util.branches import maybe
 from .._util.checks import Lengths, check_flag, check_lengths, check_range, check_wave
-from .._util.eager import eager, maybe
+from .._util.eager import eager
 from ..cues import Activity, Cue, Mask
 from ..ops import cleared
 from ..separators import Fit, OnlineSeparator, Passthrough, Separator, SpeechExtractor

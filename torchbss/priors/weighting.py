@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .._util.eager import violated
+from .._util.branches import violated
 from ..ops import Frames, power_law
 from . import coefficient_tensor, is_pooled, weigh
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
+from .._util.branches import maybe, worth_doing
 from .._util.checks import (
     MAX_ITERATIONS,
     Lengths,
@@ -21,7 +22,7 @@ from .._util.checks import (
     check_range,
     check_spectra,
 )
-from .._util.eager import eager, maybe, tracked, worth_doing
+from .._util.eager import eager, tracked
 from .._util.learned import Learned, Setting, current, hold_positive
 from ..cues import Cue
 from ..functional import Filters

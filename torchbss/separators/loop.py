@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
-from .._util.eager import maybe
+from .._util.branches import maybe
 from ..linalg import abs2
 from ..ops import Frames, backend, chosen_backend
 from ..priors.weighting import State, Weighting

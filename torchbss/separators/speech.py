@@ -17,8 +17,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from .._util.branches import maybe, worth_doing
 from .._util.checks import check_range
-from .._util.eager import maybe, worth_doing
 from ..cues import Mask
 from ..functional import Filters
 from ..functional.solves import inverse_iteration, mean_diagonal, reference_gains

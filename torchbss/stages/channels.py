@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._util.eager import maybe
+from .._util.branches import maybe
 from ..linalg import cholesky, diagonal, identity_like
 from ..ops import lay_out
 from .offset import offset_filter

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._util.eager import maybe
+from .._util.branches import maybe
 from ..linalg import abs2, inverse, norm2, unit
 from .mixture import Mixture
 

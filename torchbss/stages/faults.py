@@ -7,8 +7,8 @@ healthy microphone may be quiet, far off or turned away, but what happens there 
 import torch
 from torch import Tensor
 
+from .._util.branches import maybe, worth_doing
 from .._util.checks import Lengths, check_count, check_lengths, check_spectra
-from .._util.eager import maybe, worth_doing
 from ..linalg import diagonal, dot, identity_like, inverse, inverse_root, norm2, off_diagonal, unit
 from ..ops import Frames, valid
 from .base import Stage

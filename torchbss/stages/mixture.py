@@ -12,8 +12,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from .._util.branches import worth_doing
 from .._util.checks import Lengths, check_filters, check_lengths, check_spectra
-from .._util.eager import worth_doing
 from ..cues import Cue, Direction, part_of
 from ..functional import Filters, apply_filters
 from ..functional.filters import selector_of

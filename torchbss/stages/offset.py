@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._util.branches import maybe
 from .._util.checks import Lengths, check_lengths, check_wave
-from .._util.eager import maybe
 from ..linalg import diagonal, identity_like, norm2, unit
 from ..ops import cleared
 from .base import Stage

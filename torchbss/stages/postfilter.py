@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from .._util.branches import maybe
 from .._util.checks import check_flag, check_range
-from .._util.eager import maybe
 from .._util.smoothing import smooth
 from ..linalg import diagonal, inverse_root
 from ..priors.weighting import with_absence

@@ -8,7 +8,7 @@ does. But it is made from them, so unlike a headset's its phase follows from the
 import torch
 from torch import Tensor
 
-from .._util.eager import maybe
+from .._util.branches import maybe
 from ..linalg import abs2, inverse, inverse_root
 from ..ops import cleared, lay_out
 from .loudness import Loudness

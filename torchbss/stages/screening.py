@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._util.eager import maybe
+from .._util.branches import maybe
 from ..linalg import abs2, inverse
 from ..ops import cleared
 from .base import call

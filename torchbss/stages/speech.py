@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._util.branches import maybe, worth_doing
 from .._util.checks import check_range
-from .._util.eager import maybe, worth_doing
 from ..linalg import TINY, inverse, inverse_root, norm2, unit
 from ..ops import Frames
 from ..priors.speech import Speech, check_speech

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._util.branches import maybe
 from .._util.checks import Lengths, check_count, check_spectra, check_wave
-from .._util.eager import maybe
 from ..ops import valid
 from . import fourier
 
