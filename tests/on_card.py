@@ -1,5 +1,6 @@
 """The GPU branches, on the stand-in card. `test_card.py` runs this file in a process of its own."""
 
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -24,6 +25,7 @@ from torchbss import (
     AuxIVA,
     BlockwiseFrontEnd,
     FrontEnd,
+    Graphed,
     MeetingFrontEnd,
     SpeechExtractor,
     Status,
@@ -31,6 +33,7 @@ from torchbss import (
     ops,
     priors,
 )
+from torchbss._util.trees import tensors_in
 from torchbss.cues import Activity, Direction, Mask
 from torchbss.data.resampling import resample
 
@@ -88,6 +91,89 @@ def test_a_front_end_gives_what_the_cpu_does(make, cue, wave, deterministic):
     assert card.kernels
     assert torch.equal(status, expected.status)
     assert_close(output[:3], expected.output[:3], 2e-2)
+
+
+def replayed(module, *arguments):
+    """The result of a call, and whether a graph alone gave it."""
+    kernels = Card.current.kernels
+    kernels.clear()
+    with torch.no_grad():
+        return module(*arguments), kernels.keys() == {"graph"}
+
+
+@pytest.mark.parametrize(("make", "cue"), [*FRONT_ENDS[:5], (PerBlock, "mask")])
+def test_a_graph_gives_what_the_front_end_does(make, cue, wave):
+    """Nine items of 4000 samples are padded to ten of 4096."""
+    front, cue = FrontEnd(make(), 4000, n_fft=64), CUES[cue]()
+    cue = Mask(cue.values[:1]) if isinstance(cue, Mask) else cue
+    wave = wave[[0, 1, 2] * 3]
+    with Card():
+        graphed = Graphed(front).to(CUDA)
+        for _ in range(2):
+            replayed(graphed, wave.to(CUDA), None, cue)
+        arguments = (2 * wave.flip(0)).to(CUDA), LENGTHS[:3] * 3, cue
+        fit, by_graph = replayed(graphed.estimate, *arguments)
+        if not by_graph:  # Lengths are a new branch.
+            fit, by_graph = replayed(graphed.estimate, *arguments)
+        expected = replayed(front.estimate, *arguments)[0]
+        pairs = [(a.cpu(), b.cpu()) for a, b in zip(*map(tensors_in, (fit, expected)), strict=True)]
+    assert by_graph
+    assert [a.shape for a, _ in pairs] == [b.shape for _, b in pairs]
+    assert all(torch.equal(a, b) for a, b in pairs if not (a.is_floating_point() or a.is_complex()))
+    assert_close(*pairs[0], 1e-2)
+
+
+def test_a_graph_yields_to_a_rare_branch_and_to_new_settings(wave):
+    front = FrontEnd(FIVE(1), n_fft=64)
+    graphed = Graphed(front)
+    with Card():
+        healthy, broken = wave[:1].to(CUDA), wave[3:].to(CUDA)
+        first = [replayed(graphed, healthy) for _ in range(20)]
+        assert [by_graph for _, by_graph in first[:3]] == [False, False, True]
+        fit, by_graph = replayed(graphed.estimate, broken)
+        assert (fit.status.tolist(), by_graph) == ([Status.NONFINITE], False)
+        assert replayed(graphed, 2 * healthy)[1]
+        assert_close(first[-1][0].cpu(), first[0][0].cpu(), 1e-6)  # It was a copy.
+        front.separator.n_iter = 2
+        assert not replayed(graphed, healthy)[1]
+        assert not replayed(deepcopy(graphed), healthy)[1]
+        with pytest.raises(ValueError, match="a mask must broadcast"):
+            graphed(healthy, None, Mask(torch.rand(33, 240)))
+
+
+def test_a_graph_follows_the_clocks():
+    wave = resample(skewed(meeting()[0][:, : 4 * 16000], [2, 3], 0.3, 100), 16000, 4000)[None]
+    front = FrontEnd(FIVE(1), 4000)
+    graphed, expected = Graphed(front), front.estimate(wave)
+    with Card():
+        fit, by_graph = [replayed(graphed.estimate, wave.to(CUDA)) for _ in range(3)][-1]
+        assert (fit.status.tolist(), by_graph) == (expected.status.tolist(), True)
+        assert_close(fit.output.cpu(), expected.output, 2e-2)
+    assert expected.clocks is not None
+
+
+def test_a_stage_that_cannot_be_captured_still_runs(wave):
+    class Asking(torch.nn.Module):
+        def forward(self, x):
+            return x / float(x.abs().max())
+
+    graphed = Graphed(FrontEnd(FIVE(1), n_fft=64, remove_offset=Asking()))
+    with Card(), pytest.warns(UserWarning, match="without CUDA graphs"):
+        outputs = [replayed(graphed, wave[:1].to(CUDA))[0].cpu() for _ in range(3)]
+    assert torch.equal(outputs[0], outputs[2])
+
+
+def test_a_stream_of_graphs_never_waits(wave):
+    stream, state, outputs = StreamingFrontEnd(n_fft=64), None, []
+    graphed = Graphed(stream)
+    with Card() as card:
+        for chunk in wave[:2, :, :640].to(CUDA).split(80, 2):
+            stalls = card.stalls()
+            (y, state), by_graph = replayed(graphed, chunk, state)
+            outputs.append(y)
+        assert (by_graph, card.stalls()) == (True, stalls)
+        found = torch.cat(outputs, 2).cpu()
+    assert_close(found, stream(wave[:2, :, :640])[0], 1e-3)
 
 
 def test_the_default_finds_faults_with_deterministic_algorithms(wave, deterministic):

@@ -3,7 +3,14 @@
 from . import cues, functional, losses, metrics, objectives, ops, optim, priors, rules, stages
 from .checkpoints import load, save
 from .cues import Turn
-from .pipeline import BlockwiseFrontEnd, FrontEnd, Meeting, MeetingFrontEnd, StreamingFrontEnd
+from .pipeline import (
+    BlockwiseFrontEnd,
+    FrontEnd,
+    Graphed,
+    Meeting,
+    MeetingFrontEnd,
+    StreamingFrontEnd,
+)
 from .separators import (
     FIVE,
     GEV,
@@ -40,6 +47,7 @@ __all__ = [
     "BlockwiseFrontEnd",
     "Fit",
     "FrontEnd",
+    "Graphed",
     "History",
     "Meeting",
     "MeetingFrontEnd",

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .separators.online.state import OnlineState, Streams, loadable, map_tensors, zeroed
+from ._util.trees import map_tensors
+from .separators.online.state import OnlineState, Streams, loadable, zeroed
 
 
 class StreamState(NamedTuple):

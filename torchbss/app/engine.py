@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy, deepcopy
-from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .._util.checks import MAX_MICS, check_count, check_range
+from .._util.trees import map_tensors
 from ..cues import Activity, Cue, Direction, Mask, Turn
 from ..data.utterance import Reader, Utterance
 from ..metrics import input_sir
 from ..ops import backend_for
-from ..pipeline import BlockwiseFrontEnd, FrontEnd, MeetingFrontEnd, StreamingFrontEnd
+from ..pipeline import BlockwiseFrontEnd, FrontEnd, Graphed, MeetingFrontEnd, StreamingFrontEnd
 from ..pipeline.blocks import Fitter, block_length
-from ..separators import Filters, Fit, OnlineSeparator, Status
-from ..stages.clocks import Clocks
+from ..separators import Fit, OnlineSeparator, Status
 from ..stages.prediction import LEAD, predicted
 from .config import Settings
 from .memory import as_memory_error
@@ -66,6 +66,7 @@ class Engine:
             self.channels = [check_count(channel, "channels") for channel in self.channels]
         self.limit = None if limit is None else int(check_range(limit, "max_samples"))
         self._fronts: dict[tuple, FrontEnd | StreamingFrontEnd] = {}
+        self._graphs: dict[FrontEnd | StreamingFrontEnd, Graphed] = {}
         self.diarises = diarises
 
     def open(self, utterance: Utterance) -> Reader:
@@ -179,22 +180,25 @@ class Engine:
         device, lengths = self.settings.device, [wave.shape[1] for wave in waves]
         batch, keywords = waves[0][None], {}
         if len(waves) > 1:
-            batch = batch.new_zeros(len(waves), len(waves[0]), max(lengths))
+            shape = len(waves), len(waves[0]), max(lengths)
+            batch = batch.new_zeros(shape, pin_memory=device.type == "cuda")
             for row, wave in zip(batch, waves, strict=True):
                 row[:, : wave.shape[1]] = wave
+        batch = _uploaded(batch, device)
         with self.turn:
-            batch = batch.to(device)
             if target is not None and self.needs_target:
                 target = target[None].to(device)
                 keywords["sir"] = input_sir(front.stft(target), front.stft(batch - target))
-            fit = front.estimate(batch, lengths, cue, **keywords)
-            if isinstance(fit.demix, Filters):
-                fit = fit._replace(demix=replace(fit.demix, weights=fit.demix.weights.cpu()))
-            fit = fit._replace(clocks=fit.clocks and Clocks(*(part.cpu() for part in fit.clocks)))
-            return Fit._make(part.cpu() if isinstance(part, Tensor) else part for part in fit)
+            fit = self._graphed(front).estimate(batch, lengths, cue, **keywords)
+            return map_tensors(Tensor.cpu, fit)
 
     def fitter(self, front: FrontEnd) -> Fitter:
         return lambda wave, cue: self.fit(front, [wave], cue)
+
+    def _graphed(self, front: FrontEnd | StreamingFrontEnd) -> Any:
+        if self.settings.device.type != "cuda":
+            return front
+        return self._graphs.get(front) or self._graphs.setdefault(front, Graphed(front))
 
     @property
     def _needs_whole(self) -> bool:
@@ -246,10 +250,24 @@ class Engine:
         state = None
         for wave, is_last in chunks:
             with self.turn:
-                y, state = front(wave[None].to(self.settings.device), state, cue)
+                y, state = self._graphed(front)(wave[None].to(self.settings.device), state, cue)
                 y = torch.cat([y, front.flush(state)], 2) if is_last else y
                 piece, cue = Piece(y[0].cpu(), Status(int(state.status))), None
             yield piece
+
+
+def _uploaded(batch: Tensor, device: torch.device) -> Tensor:
+    """A pinned batch goes on a stream of its own, while the card works on another thread's."""
+    if device.type != "cuda" or not batch.is_pinned():
+        return batch.to(device)
+    with torch.cuda.stream(_upload_stream(device)):
+        return batch.to(device)
+
+
+@cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    """Torch hands out the same few streams of each priority, and graphs are captured on others."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _activity(reader: Reader) -> Activity:

@@ -2,7 +2,15 @@
 
 from .blocks import BlockwiseFrontEnd
 from .frontend import FrontEnd
+from .graphed import Graphed
 from .meeting import Meeting, MeetingFrontEnd
 from .stream import StreamingFrontEnd
 
-__all__ = ["BlockwiseFrontEnd", "FrontEnd", "Meeting", "MeetingFrontEnd", "StreamingFrontEnd"]
+__all__ = [
+    "BlockwiseFrontEnd",
+    "FrontEnd",
+    "Graphed",
+    "Meeting",
+    "MeetingFrontEnd",
+    "StreamingFrontEnd",
+]

@@ -107,6 +107,11 @@ class FrontEnd(nn.Module):
             signal, clocks = aligned(signal, samples, self.sample_rate, *rules)
         if isinstance(cue, Activity):
             cue = on_frames(cue, self.stft, self.sample_rate, signal.shape[2], samples)
+        fit = self.fit_aligned(signal, samples, cue, **keywords).aligned_by(clocks)
+        return fit._replace(output=fit.output.to(wave.dtype))
+
+    def fit_aligned(self, signal: Tensor, samples: Tensor, cue: Cue | None, **keywords: Any) -> Fit:
+        """The stages after `align`, for checked arguments and a cue that is on the frames."""
         options: dict[str, Any] = {"sample_rate": self.sample_rate, "postfilter": self.postfilter}
         options |= {"scaling": self.scaling, **keywords}
 
@@ -122,13 +127,13 @@ class FrontEnd(nn.Module):
             X = X if self.dereverb is None else transformed("dereverb", self.dereverb, X, frames)
             fit = self._estimator().estimate(X, frames, cue, **options)
             output = self.stft.inverse(fit.output, signal.shape[2], samples)
-            return fit._replace(output=output.to(wave.dtype))
+            return fit._replace(output=output)
 
         if cue is not None or keywords:  # Only the separator knows how these split by item.
-            return run(None, signal, samples).aligned_by(clocks)
+            return run(None, signal, samples)
         entry_bytes = signal.itemsize * self.stft.n_fft // self.stft.hop
         frames = self.stft.frames(signal.shape[2])
-        return in_groups(run, entry_bytes, frames, signal, samples).aligned_by(clocks)
+        return in_groups(run, entry_bytes, frames, signal, samples)
 
     def alignment(
         self, mics: int, cue: Cue | None, start: Tensor | None = None

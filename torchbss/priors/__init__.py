@@ -8,13 +8,13 @@ It never sees padding, unless it sets `ragged = True` and takes the keyword `len
 `needs_rate = True` it gets the keyword `sample_rate` from a batch separator.
 """
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._util.checks import check_broadcast, check_count, check_flag, check_range
+from .._util.constants import stacked
 from .._util.eager import without_autocast
 from .._util.learned import Learned, Setting, current, hold_positive
 from .._util.smoothing import smooth
@@ -41,7 +41,7 @@ class PowerLaw(nn.Module):
 
     def forward(self, power: Tensor) -> Tensor:
         return power_law(
-            power.sum(1, keepdim=True), _stacked(self.coefficients(power.shape[1]), power)
+            power.sum(1, keepdim=True), stacked(self.coefficients(power.shape[1]), power)
         )
 
 
@@ -158,12 +158,7 @@ def coefficients_of(prior: nn.Module, bins: int) -> tuple[Number, Number, Number
 
 def coefficient_tensor(prior: nn.Module, frames: Frames) -> Tensor | None:
     found = coefficients_of(prior, frames.bins)
-    return None if found is None else _stacked(found, frames.data)
-
-
-def _stacked(values: Sequence[Number], like: Tensor) -> Tensor:
-    dtype = like.dtype.to_real()
-    return torch.stack([torch.as_tensor(v, dtype=dtype, device=like.device) for v in values])
+    return None if found is None else stacked(found, frames.data)
 
 
 def is_pooled(prior: nn.Module) -> bool:

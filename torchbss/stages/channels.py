@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from .._util.branches import maybe
-from ..linalg import cholesky, diagonal, identity_like
+from ..linalg import diagonal, identity_like
 from ..ops import lay_out
+from ..ops.factor import cholesky
 from .offset import offset_filter
 from .status import Status
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import TypeVar
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn.functional import pad
 
 from .._util.branches import maybe
 from .._util.checks import Lengths, check_count, check_spectra, check_wave
+from .._util.constants import kept
 from ..ops import valid
 from . import fourier
 
@@ -88,24 +88,19 @@ class STFT:
         lengths = torch.full((1,), samples, device=Y.device) if lengths is None else lengths
         lengths = torch.as_tensor(lengths, device=Y.device)
         window, _ = _windows(self, Y.dtype.to_real(), Y.device)
-        kept = slice(self.n_fft // 2, self.n_fft // 2 + samples)
-        wave = fourier.synthesise(Y, window, self.hop)[..., kept]
+        inner = slice(self.n_fft // 2, self.n_fft // 2 + samples)
+        wave = fourier.synthesise(Y, window, self.hop)[..., inner]
         present = valid(self.frames(lengths), Y.shape[-1])[:, None, :, None]
-        envelope = fourier.overlap_add(present * window.square(), self.hop)[..., kept]
+        envelope = fourier.overlap_add(present * window.square(), self.hop)[..., inner]
         if not maybe(lengths < samples):
             return wave / envelope
         inside = valid(lengths, samples)[:, None]
         return torch.where(inside, wave, 0) / torch.where(inside, envelope, 1)
 
 
+@kept
 def _windows(stft: STFT, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """The analysis window, and the synthesis window that undoes it in an endless stream."""
-    return (_kept.__wrapped__ if torch.compiler.is_compiling() else _kept)(stft, dtype, device)
-
-
-@lru_cache(maxsize=64)
-@torch.inference_mode(False)  # or a later call could not use them under autograd
-def _kept(stft: STFT, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     window = torch.hann_window(stft.n_fft, dtype=dtype, device=device)
     envelope = pad(window.square(), (0, -stft.n_fft % stft.hop)).view(-1, stft.hop)
     return window, window / envelope.sum(0).repeat(len(envelope))[: stft.n_fft]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..memory import empty
 from ..passes import Passes
-from . import kernels, ogive, openmp, past, power_law
+from . import factor, kernels, ogive, openmp, past, power_law
 from .simd import FRAMES, LANES
 
 
@@ -25,6 +25,11 @@ def _spans(lengths: tuple[int, ...], most: int) -> NDArray:
         count = min(1 << (runs // 32).bit_length(), most)
         spans += [(item, *ends) for ends in pairwise(runs * k // count for k in range(count + 1))]
     return np.array(spans, np.int64)
+
+
+def cholesky(*tensors: Tensor) -> None:
+    """From floors (matrix, n) and C into L and D, each (matrix, n, n) and contiguous."""
+    factor.cholesky(*(tensor.detach().numpy() for tensor in tensors))
 
 
 class Kernels(Passes):

@@ -1,17 +1,17 @@
 """The Triton kernels behind the interface of `ops.passes`."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from ..._util.constants import constant
 from ..frames import valid
 from ..passes import Passes
 from ..plain import ROUNDING, power_law, ridge_solve
-from . import kernels, ogive, past
+from . import factor, kernels, ogive, past
 
 WARP = 32
 HELD = 36  # complex numbers per matrix that a thread keeps in registers
@@ -19,6 +19,7 @@ HELD_WIDE = 24  # the same for sums in double precision
 HELD_FUSED = 24  # the same for the fused kernel, which keeps the frame as well
 PROGRAMS = 1024  # enough to fill a large card
 TILE = 8  # rows, columns or frames that a program over stacked frames holds for a warp of bins
+FACTORED = 128  # entries of the matrices that a warp factors
 MOST_SOLVED = 64  # The solve of a larger prediction would not fit in registers.
 
 
@@ -28,6 +29,15 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
     plain = [a.view(torch.int64) if _is_complex64(a) else a for a in arguments]
     with torch.cuda.device(device if device.type == "cuda" else -1):
         kernel[(programs,)](*plain, **constants)
+
+
+def cholesky(floor: Tensor, *matrices: Tensor) -> None:
+    """As on the CPU."""
+    (count, size), parts = floor.shape, map(torch.view_as_real, matrices)
+    room = next_power_of_2(size)
+    group = max(FACTORED // room**2, 1)
+    tile = {"GROUP": group, "SIZE": room, "num_warps": min(group * room**2 // FACTORED, 16)}
+    launch(factor.cholesky, cdiv(count, group), floor, *parts, count, size, **tile)
 
 
 def _is_complex64(argument: Any) -> bool:
@@ -42,10 +52,8 @@ def _weights(weight: Tensor) -> Tensor:
     return weight.detach().transpose(1, 3).contiguous()
 
 
-@lru_cache(maxsize=64)
-@torch.inference_mode(False)
 def _on_device(device: torch.device, *lags: int) -> Tensor:
-    return torch.tensor(lags, dtype=torch.int32, device=device)
+    return constant(lags, torch.int32, device)
 
 
 def _group(rows: int, mics: int, held: int = HELD) -> int:

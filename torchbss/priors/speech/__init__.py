@@ -1,7 +1,7 @@
 """The learned speech prior. README.md beside this file is the card of its weights."""
 
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +91,7 @@ class Speech(nn.Module):
             return Verdict(network(power, lengths, mics), bands)
 
 
-@lru_cache(maxsize=16)
+@cache
 @torch.inference_mode(False)
 def _shipped(dtype: torch.dtype, device: torch.device) -> SpeechNetwork:
     """Frozen weights belong to no module, so they stay out of its parameters and its state."""

@@ -1,12 +1,12 @@
 """The network's frequency scale, which is the same at every sample rate and frame length."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..._util.constants import kept
 from ..._util.eager import without_autocast
 
 BANDS = 192
@@ -41,12 +41,10 @@ def _partly(values: Tensor, same: int, matrix: Tensor) -> Tensor:
 def bands_for(bins: int, sample_rate: float | None, like: Tensor) -> Bands:
     """For one-sided spectra. Without a sample rate, they are taken to end at 8 kHz."""
     nyquist = TOP if sample_rate is None else sample_rate / 2
-    make = _bands.__wrapped__ if torch.compiler.is_compiling() else _bands
-    return make(int(bins), nyquist, like.dtype, like.device)
+    return _bands(int(bins), nyquist, like.dtype, like.device)
 
 
-@lru_cache(maxsize=16)
-@torch.inference_mode(False)
+@kept
 def _bands(bins: int, nyquist: float, dtype: torch.dtype, device: torch.device) -> Bands:
     wide = np.geomspace(NARROW * SPACING, TOP, BANDS - NARROW + 1)[:-1]
     centres, hertz = np.append(SPACING * np.arange(NARROW), wide), np.linspace(0, nyquist, bins)

@@ -13,6 +13,7 @@ from ..._util.checks import (
     check_sources,
     check_spectra,
 )
+from ..._util.constants import stacked
 from ..._util.eager import eager
 from ...cues import Cue, steering_of
 from ...linalg import abs2, dot, precise, unit
@@ -93,8 +94,8 @@ class OnlineSeparator(Stage):
 
         run = loop if step.prior is self.prior else scan
         before = *state.memory, state.memory.level.new_zeros(1, 1, len(SEEN), 1)
-        (*memory, seen), Y = run(step, before, X, (state.steering, _row(X, *values)))
-        status = (seen[..., 0] * _row(X, *SEEN)).sum(2).view(batch).long() ^ Status.SILENT
+        (*memory, seen), Y = run(step, before, X, (state.steering, stacked(values, X)[None, None]))
+        status = (seen[..., 0] * stacked(SEEN, X)).sum(2).view(batch).long() ^ Status.SILENT
         return Y, OnlineState(FORMAT, Memory(*memory), state.steering, status)
 
     def _step(self, bins: int, sources: int, cued: bool) -> tuple[Any, tuple[Rate, ...]]:
@@ -139,13 +140,3 @@ def _aimed(state: OnlineState, vectors: Tensor) -> OnlineState:
     turned = overlap < SAME_TALKER * abs2(vectors).sum((1, 2))
     frames = state.memory.frames.masked_fill(turned.view(-1, 1, 1, 1), 0)
     return state._replace(memory=state.memory._replace(frames=frames), steering=vectors[..., None])
-
-
-def _row(X: Tensor, *values: Rate) -> Tensor:
-    """Numbers and scalar tensors as one tensor (1, 1, value)."""
-    dtype, device = X.dtype.to_real(), X.device
-    if any(isinstance(value, Tensor) for value in values):
-        return torch.stack([torch.as_tensor(v, dtype=dtype, device=device) for v in values])[
-            None, None
-        ]
-    return torch.tensor([[values]], dtype=dtype, device=device)

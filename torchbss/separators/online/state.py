@@ -1,21 +1,16 @@
 """What a stream remembers between calls. Stored states name this module, so it must stay here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._util.trees import map_tensors
+
 FORMAT = 1  # of stored states: their fields, in order, and what those mean
 
 Streams = int | Sequence[int] | Tensor
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], state: Any) -> Any:
-    """Apply a function to each tensor of a named tuple, and of those in it."""
-    if isinstance(state, tuple):
-        return type(state)(*(map_tensors(function, field) for field in state))
-    return function(state) if isinstance(state, Tensor) else state
 
 
 def zeroed(tensor: Tensor, streams: Streams) -> Tensor:

@@ -1,9 +1,12 @@
 """Putting the channels of several devices on one clock."""
 
+from itertools import compress
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._util.branches import capturing
 from ..._util.checks import Lengths, check_count, check_lengths, check_range, check_wave
 from ..._util.eager import tracing
 from ..base import Stage
@@ -12,7 +15,7 @@ from .devices import Clocks, find_clocks
 from .pairs import in_step
 from .warping import Read, on_one_clock
 
-__all__ = ["AlignClocks", "Clocks", "Read", "aligned", "aligned_reading", "flags_of"]
+__all__ = ["AlignClocks", "Clocks", "Read", "aligned", "aligned_reading", "doubtful", "flags_of"]
 
 SHORTEST = 1.5  # seconds; less tells too little
 LEAST_RATE = 2000  # Hz
@@ -47,11 +50,22 @@ class AlignClocks(Stage):
 
 
 def aligned(
-    wave: Tensor, lengths: Tensor, rate: float, reference: int | None, keep_all: bool = False
+    wave: Tensor,
+    lengths: Tensor,
+    rate: float,
+    reference: int | None,
+    keep_all: bool = False,
+    suspects: Tensor | None = None,
 ) -> tuple[Tensor, Clocks | None]:
-    """The clocks are None if each item has only one. A traced program takes that for granted."""
+    """The clocks are None if each item has only one, as a traced or captured call assumes.
+
+    `suspects` is the result of `doubtful`, if that is known.
+    """
+    if tracing() or capturing(wave):
+        return wave, None
     found: dict[int, Clocks] = {}
-    for k in [] if tracing() else _doubtful(wave, lengths, rate):
+    suspects = doubtful(wave, lengths, rate) if suspects is None else suspects
+    for k in compress(range(len(wave)), suspects.tolist()):
         clocks = find_clocks(wave[k, :, : lengths[k]], rate, reference)
         clocks = clocks._replace(unaligned=clocks.unaligned & (not keep_all))
         found |= {k: clocks} if flags_of(clocks) else {}
@@ -73,7 +87,7 @@ def aligned_reading(
     size, tried = min(round(EXCERPT * rate), samples), []
     for start in dict.fromkeys(round(place * (samples - size)) for place in PLACES):
         wave = read(start, start + size)
-        if not _doubtful(wave[None], torch.tensor([size], device=wave.device), rate):
+        if not doubtful(wave[None], torch.tensor([size], device=wave.device), rate):
             return read, None
         found = find_clocks(wave, rate, reference)
         tried.append(found._replace(offset=found.offset - found.drift * (start / rate)))
@@ -90,10 +104,9 @@ def flags_of(clocks: Clocks) -> Tensor:
 
 
 @torch.no_grad()
-def _doubtful(wave: Tensor, lengths: Tensor, rate: float) -> list[int]:
+def doubtful(wave: Tensor, lengths: Tensor, rate: float) -> Tensor:
     """The items in which some channel is not plainly in step with an earlier one."""
     if wave.shape[1] == 1 or wave.shape[2] < SHORTEST * rate or rate < LEAST_RATE:
-        return []
+        return torch.zeros_like(lengths, dtype=torch.bool)
     linked = in_step(wave, lengths, rate, FRAMES).tril(-1)[:, 1:].any(2).all(1)
-    doubtful = ~linked & (lengths >= SHORTEST * rate)
-    return [k for k, is_doubtful in enumerate(doubtful.tolist()) if is_doubtful]
+    return ~linked & (lengths >= SHORTEST * rate)
