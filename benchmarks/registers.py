@@ -40,12 +40,16 @@ def use_every_pass(mics, bins):
         ridge = torch.ones(1, bins, len(lags) * mics)
         W = passes.regress(torch.ones(1, bins, 1, 4), ridge, lags, None, Z)
         passes.correlate_past(passes.project_past(W, lags, Z), lags, Z)
+    passes.energy(Z)
+    C = torch.ones(bins, mics, mics, dtype=torch.cdouble)
+    gpu.cholesky(torch.ones(bins, mics, dtype=torch.double), C, C, C)
     for rows in (1, mics):
         W = matrix(rows)
         passes.correlate(passes.project(W, Z), Z)
         passes.project(W.mH, passes.project(W, Z))
         passes.power_law_moment(W, coeffs, Z)
         for width in (1, bins):
+            passes.covariances(torch.ones(1, width, rows, 4), Z)
             passes.power(W, width == 1, Z)
             passes.cross_power(W, matrix(rows), width == 1, Z)
             for n in (rows, 2 * rows, 3 * rows):

@@ -30,6 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.gpu.checks import PASSES
 from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, Status, ops, priors
+from torchbss.ops.factor import cholesky
 from torchbss.priors import Laplace, StudentT
 
 # (bins, mics, sources, lengths)
@@ -94,6 +95,22 @@ def test_pass_and_its_gradients(backend, bins, mics, sources, lengths, name):
     )
     for got, wanted in zip(actual, expected, strict=True):
         assert_close(got, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 3, 9])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_factors_and_their_gradient(backend, size):
+    """With a repeated channel and one that is left out."""
+    x = torch.randn(3, size, 20, dtype=torch.cdouble, device=device_for(backend))
+    x[0, size // 2] = x[0, 0]
+    floor = torch.full((3, size), 1e-9, dtype=torch.double, device=x.device)
+    floor[1, 0] = torch.inf
+    results = []
+    for name in (backend, "torch"):
+        with ops.backend(name):
+            results.append(gradient(lambda x: torch.stack(cholesky(x @ x.mH, floor)), x))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, 1e-10)
 
 
 MODULES = {
@@ -182,7 +199,7 @@ def test_triton_kernels_compile_without_spills():
     )
     built = {(line.split()[0], line.split()[2]) for line in report.splitlines()[1:]}
     kernels = "correlate", "project", "power", "moment", "spread", "power_law_moment", "finish"
-    kernels += "correlate_past", "project_past", "solve"
+    kernels += "correlate_past", "project_past", "solve", "covariances", "energy", "cholesky"
     assert built == {(arch, kernel) for arch in ("sm_80", "sm_90") for kernel in kernels}
 
 

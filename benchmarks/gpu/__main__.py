@@ -36,9 +36,13 @@ def main():
     parser.add_argument("--seconds", type=float, default=450, help="the limit for the whole run")
     parser.add_argument("--shape", type=int, nargs=3, default=(257, 6, 1000), metavar="N")
     parser.add_argument("--batches", type=int, nargs="+", default=(1, 64))
+    parser.add_argument("--recordings", type=Path, help="to time on: (item, mic, sample) as .npy")
     parser.add_argument("--backend", choices=("auto", "numba", "triton"), default="auto")
     began, args = time.monotonic(), start(parser)
-    setup, workers = Setup(args.device, args.backend, *args.shape), os.cpu_count() or 1
+    setup, workers = (
+        Setup(args.device, args.backend, *args.shape, args.recordings),
+        os.cpu_count() or 1,
+    )
     if args.device.type == "cuda":
         workers = max(min(workers, torch.cuda.mem_get_info()[0] // BYTES_PER_CHECK), 1)
     else:

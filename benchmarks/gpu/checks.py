@@ -13,6 +13,7 @@ from torchbss import (
     WPE,
     AuxIVA,
     FrontEnd,
+    Graphed,
     OnlineAuxIVA,
     OnlineNGIVA,
     StreamingFrontEnd,
@@ -20,7 +21,7 @@ from torchbss import (
     ops,
     priors,
 )
-from torchbss.cues import Mask
+from torchbss.cues import Activity, Direction, Mask
 
 from .inputs import mask_of
 from .runner import Case
@@ -95,9 +96,24 @@ VARIANTS = {
 }
 
 
+# From a setup to the arguments of `FrontEnd`, and a cue.
+GRAPHED = {
+    "the default": lambda setup: ({}, None),
+    "a direction": lambda setup: ({}, Direction(torch.eye(3)[: setup.mics] / 20, [1, 1, 1])),
+    "segments": lambda setup: ({"separator": FIVE()}, Activity.of_segments([(0.1, 0.5)])),
+    "WPE and MVDR": lambda setup: (
+        {"separator": MVDR(), "dereverb": WPE()},
+        Mask(mask_of(setup.spectra(1))),
+    ),
+    "AuxIVA": lambda setup: ({"separator": AuxIVA(3, n_src=2)}, None),
+    "OGIVE": lambda setup: ({"separator": OGIVE(3)}, None),
+    "NGIVA": lambda setup: ({"separator": NGIVA(3)}, None),
+}
+
+
 def cases(setup):
     """The most important first."""
-    setup = setup._replace(frames=min(setup.frames, FRAMES))
+    setup = setup._replace(frames=min(setup.frames, FRAMES), recordings=None)
     few = setup._replace(mics=min(setup.mics, 3))
     found = [Case(f"check passes, {setup.mics} mics", partial(passes, setup))]
     # The online backward pass grows with the cube of the microphones, and so does its compile time.
@@ -111,12 +127,15 @@ def cases(setup):
     found.append(Case("check determinism", partial(determinism, few)))
     if setup.device.type == "cuda":
         found.append(Case("check many streams", partial(many_streams, setup._replace(mics=2))))
+        found += [Case(f"check graph of {name}", partial(graph, few, name)) for name in GRAPHED]
+        found.append(Case("check graph of a stream", partial(stream_graph, few)))
+        found.append(Case("check captured training", partial(captured_training, few)))
     return found
 
 
 def passes(setup):
     lengths = torch.tensor([setup.frames - 1, setup.frames // 3], device=setup.device)
-    X = torch.randn(2, *setup[2:], dtype=torch.cfloat, device=setup.device)
+    X = torch.randn(2, *setup[2:5], dtype=torch.cfloat, device=setup.device)
     X = X.masked_fill(~ops.valid(lengths, setup.frames)[:, None, None], torch.nan)
     coefficients = X.real.new_tensor([0.5, 0.8, 0.7])
     for name, function in PASSES.items():
@@ -158,6 +177,56 @@ def many_streams(setup):
     yield {"status": "ok" if torch.equal(many, few.repeat(600, 1, 1, 1)) else "wrong"}
 
 
+def graph(setup, name):
+    """On new data each time, with a dead channel and then NaN once a graph is in use."""
+    arguments, cue = GRAPHED[name](setup)
+    front = FrontEnd(n_fft=setup.stft.n_fft, **arguments).to(setup.device)
+    graphed, errors = Graphed(front), []
+    for call in range(8):
+        wave = setup.wave(9)
+        wave[0, 0] *= call != 4
+        wave[8, 0, 0] *= torch.nan if call == 5 else 1
+        lengths = [wave.shape[2] - 100 * item for item in range(9)]
+        fits = [module.estimate(wave, lengths, cue) for module in (graphed, front)]
+        errors.append(_error(*(fit.output.nan_to_num() for fit in fits)))
+        errors.append(float(not torch.equal(*(fit.status for fit in fits))))
+    yield _replayed(graphed, max(errors))
+
+
+def stream_graph(setup):
+    stream, wave = StreamingFrontEnd(OnlineNGIVA(), n_fft=setup.stft.n_fft), setup.wave(2)
+    graphed, state, outputs = Graphed(stream), None, []
+    for chunk in wave.split(setup.stft.hop * 3 // 2, 2):
+        y, state = graphed(chunk, state)
+        outputs.append(y)
+    yield _replayed(graphed, _error(torch.cat(outputs, 2), stream(wave)[0]))
+
+
+def captured_training(setup):
+    """Torch's own capture of both passes, in which every branch is taken."""
+    front = FrontEnd(n_fft=setup.stft.n_fft, align=False)
+    captured = torch.cuda.make_graphed_callables(
+        lambda x: front(x), (setup.wave(2).requires_grad_(),)
+    )
+    wave = setup.wave(2)
+    error = max(map(_error, *(_results(f, [wave], backward=True) for f in (captured, front))))
+    yield {"status": "ok" if error < MODULE_TOLERANCES[1] else "wrong", "error": error}
+
+
+def _replayed(graphed, error):
+    status = "ok" if error < MODULE_TOLERANCES[0] else "wrong"
+    return {
+        "status": status if any(graphed._replay.graphs.values()) else "no graph",
+        "error": error,
+    }
+
+
+def _error(actual, expected):
+    return float(
+        ((actual - expected).norm() / expected.norm().clamp_min(1e-30)).nan_to_num(torch.inf)
+    )
+
+
 def compare(setup, function, inputs, tolerances):
     """A record for the result, and then one for the gradients, whose kernels compile slowly."""
     wide = [x.to(torch.promote_types(x.dtype, torch.double)) for x in inputs]
@@ -168,9 +237,7 @@ def compare(setup, function, inputs, tolerances):
             actual = _results(function, inputs, backward)
         with ops.backend("torch"):
             expected = _results(function, wide, backward)
-        pairs = zip(actual, expected, strict=True)
-        errors = [(a - b).norm() / b.norm().clamp_min(1e-30) for a, b in pairs]
-        error = float(torch.stack(errors).nan_to_num(torch.inf).max())
+        error = max(map(_error, actual, expected))
         direction = "backward" if backward else "forward"
         yield {
             "status": "ok" if error < tolerance else "wrong",

@@ -1,7 +1,9 @@
 """Where a case runs, and signals that need no files."""
 
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from torchbss import STFT
@@ -13,6 +15,7 @@ class Setup(NamedTuple):
     bins: int
     mics: int
     frames: int
+    recordings: Path | None = None  # waves (item, mic, sample) to use for `wave`, as .npy
 
     @property
     def stft(self):
@@ -20,6 +23,10 @@ class Setup(NamedTuple):
 
     def wave(self, batch):
         """Sources that come and go, with hiss: (batch, mic, sample). The first is in front."""
+        if self.recordings:
+            waves = torch.from_numpy(np.load(self.recordings)).to(self.device, torch.float32)
+            waves = waves[torch.arange(batch) % len(waves), : self.mics]
+            return waves[..., : (self.frames - 1) * self.stft.hop] / waves.abs().max()
         hop, shape = self.stft.hop, (batch, self.mics)
         loudness = 0.2 + torch.rand(*shape, self.frames // 8 + 1, device=self.device) ** 3
         loudness = loudness.repeat_interleave(8 * hop, 2)[..., : (self.frames - 1) * hop]

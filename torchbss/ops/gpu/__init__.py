@@ -1,6 +1,7 @@
 """The Triton kernels behind the interface of `ops.passes`."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ WARP = 32
 HELD = 36  # complex numbers per matrix that a thread keeps in registers
 HELD_WIDE = 24  # the same for sums in double precision
 HELD_FUSED = 24  # the same for the fused kernel, which keeps the frame as well
+HELD_PACKED = 144  # real numbers of packed covariances, likewise
 PROGRAMS = 1024  # enough to fill a large card
-TILE = 8  # rows, columns or frames that a program over stacked frames holds for a warp of bins
+TILE, SPAN = 6, 8  # rows or columns, and frames, that a thread holds of stacked frames
+WARPS = 4  # in a program that correlates them
 FACTORED = 128  # entries of the matrices that a warp factors
 MOST_SOLVED = 64  # The solve of a larger prediction would not fit in registers.
 
@@ -52,8 +55,8 @@ def _weights(weight: Tensor) -> Tensor:
     return weight.detach().transpose(1, 3).contiguous()
 
 
-def _on_device(device: torch.device, *lags: int) -> Tensor:
-    return constant(lags, torch.int32, device)
+def _on_device(device: torch.device, *numbers: Any) -> Tensor:
+    return constant(numbers, torch.int32, device)
 
 
 def _group(rows: int, mics: int, held: int = HELD) -> int:
@@ -83,7 +86,19 @@ class Kernels(Passes):
         return Z.shape[2]
 
     def energy(self, Z: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(Z, dim=2, keepdim=True).square().transpose(1, 3)
+        R = self._new(torch.float32, self.frames, 1, self.bins)
+        self._sweep(kernels.energy, (Z.contiguous(), R), 1, Z.shape[2], 1)
+        return R.transpose(1, 3)
+
+    def covariances(self, weight: Tensor, Z: Tensor) -> Tensor:
+        rows, mics = weight.shape[2], Z.shape[2]
+        if mics**2 > HELD_PACKED:
+            return super().covariances(weight, Z)
+        sums = self._new(torch.float32, self.spans, rows, mics, mics, self.bins)
+        tensors, pooled = (_weights(weight), Z, sums), weight.shape[1] == 1
+        group = _group(rows, mics**2, HELD_PACKED)
+        self._sweep(kernels.covariances, tensors, rows, mics, group, POOLED=pooled)
+        return sums.sum(1).movedim(-1, 1)
 
     def correlate(self, Y: Tensor, Z: Tensor) -> Tensor:
         rows, mics = Y.shape[2], Z.shape[2]
@@ -127,13 +142,13 @@ class Kernels(Passes):
         return self._stacked_sums(Y.contiguous(), None, Y.shape[2], lags, Z).movedim(-1, 1)
 
     def project_past(self, W: Tensor, lags: Sequence[int], Z: Tensor) -> Tensor:
-        rows, group = W.shape[2], TILE // 2
+        rows, group = W.shape[2], _group(W.shape[2], 1, TILE)
         Y = self._new(Z.dtype, self.frames, rows, self.bins)
         if not self.dry:
-            programs = cdiv(self.frames, TILE) * cdiv(self.bins, WARP) * cdiv(rows, group)
+            programs = cdiv(self.frames, SPAN) * cdiv(self.bins, WARP) * cdiv(rows, group)
             tensors = _matrices(W), Z.contiguous(), Y, _on_device(Z.device, *lags), self.lengths
             sizes = self.frames, self.bins, Z.shape[2], rows, len(lags)
-            tile = {"ROWS": group, "SPAN": TILE, "BLOCK": WARP}
+            tile = {"ROWS": group, "SPAN": SPAN, "BLOCK": WARP, "num_warps": 1}
             launch(past.project_past, self.batch * programs, *tensors, *sizes, **tile)
         return Y
 
@@ -161,13 +176,19 @@ class Kernels(Passes):
         self, Y: Tensor, weight: Tensor | None, rows: int, lags: Sequence[int], Z: Tensor
     ) -> Tensor:
         mics, size = Z.shape[2], len(lags) * Z.shape[2]
-        out = self._new(Z.dtype, rows, size, self.bins)
-        if not self.dry:
-            programs = self.batch * cdiv(self.bins, WARP) * cdiv(rows, TILE) * cdiv(size, TILE)
-            tensors = Y, Z.contiguous(), weight, out, _on_device(Z.device, *lags, 0), self.lengths
-            sizes = self.frames, self.bins, mics, rows, size
-            launch(past.correlate_past, programs, *tensors, *sizes, TILE=TILE, BLOCK=WARP)
-        return out
+        if self.dry:
+            return self._new(Z.dtype, rows, size, self.bins)
+        corners = product(range(0, rows, TILE), range(0, size, TILE))
+        # A weighted sum is read only up to its diagonal.
+        tiles = [corner for corner in corners if weight is None or corner[1] <= corner[0]]
+        programs = self.batch * cdiv(cdiv(self.bins, WARP) * len(tiles), WARPS)
+        span = max(cdiv(self.frames, cdiv(PROGRAMS // 2, programs)), 32)
+        sums = self._new(Z.dtype, spans := cdiv(self.frames, span), rows, size, self.bins)
+        tensors = Y, Z.contiguous(), weight, sums, _on_device(Z.device, *lags, 0), self.lengths
+        sizes = _on_device(Z.device, *tiles), len(tiles), self.frames, span, self.bins, mics, rows
+        tile = {"TILE": TILE, "WARP": WARP, "BLOCK": WARPS * WARP, "num_warps": WARPS}
+        launch(past.correlate_past, programs * spans, *tensors, *sizes, size, **tile)
+        return sums.sum(1) if spans > 1 else sums[:, 0]
 
     def ogive_steps(
         self,

@@ -157,6 +157,54 @@ def moment(
 
 
 @kernel
+def covariances(
+    G: Tensor, Z: Tensor, sums: Tensor,
+    lengths: Tensor, frames: Tensor, span: Tensor, bins: Tensor, rows: Tensor,
+    ROWS: tl.constexpr, MICS: tl.constexpr, BLOCK: tl.constexpr, POOLED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A packed matrix for each row of weights."""
+    b, slot, first, s0, f = _place(frames, span, bins, rows, ROWS, BLOCK)
+    total = ()
+    for _ in tl.static_range(ROWS * MICS * MICS):
+        total += (tl.zeros((BLOCK,), tl.float32),)
+    for t in range(first, tl.minimum(first + span, tl.load(lengths + b).to(tl.int32))):
+        at = b * frames + t
+        x = load_row(Z + at * MICS * bins + f, bins, f < bins, MICS)
+        added = ()
+        for s in tl.static_range(ROWS):
+            g = _weight(G, at * rows + s0 + s, f, bins, s0 + s < rows, POOLED)
+            for i in tl.static_range(MICS):
+                y = scale(g, x[i])
+                for j in tl.static_range(MICS):
+                    if j <= i:
+                        added += (total[len(added)] + y[0] * x[j][0] + y[1] * x[j][1],)
+                    else:
+                        added += (total[len(added)] + y[1] * x[j][0] - y[0] * x[j][1],)
+        total = added
+    for k in tl.static_range(ROWS * MICS * MICS):
+        target = sums + ((slot * rows + s0) * MICS * MICS + k) * bins + f
+        tl.store(target, total[k], (f < bins) & (s0 + k // (MICS * MICS) < rows))
+
+
+@kernel
+def energy(
+    Z: Tensor, R: Tensor,
+    lengths: Tensor, frames: Tensor, span: Tensor, bins: Tensor, rows: Tensor,
+    ROWS: tl.constexpr, MICS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    b, _, first, _, f = _place(frames, span, bins, rows, ROWS, BLOCK)
+    for t in range(first, tl.minimum(first + span, frames)):
+        at = b * frames + t
+        x, r = (
+            load_row(Z + at * MICS * bins + f, bins, f < bins, MICS),
+            tl.zeros((BLOCK,), tl.float32),
+        )
+        for m in tl.static_range(MICS):
+            r += inner(x[m], x[m])
+        tl.store(R + at * bins + f, r, f < bins)
+
+
+@kernel
 def spread(
     A: Tensor, G: Tensor, W: Tensor, Z: Tensor, out: Tensor,
     lengths: Tensor, frames: Tensor, span: Tensor, bins: Tensor, rows: Tensor,

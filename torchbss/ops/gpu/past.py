@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 
 from .kernels import Tensor
-from .registers import Number, load, store
+from .registers import Number, add_outer, load, scale, store, zeros
 
-kernel = triton.jit(do_not_specialize=["frames", "bins", "mics", "rows", "size", "taps"])
+kernel = triton.jit(
+    do_not_specialize=["count", "frames", "span", "bins", "mics", "rows", "size", "taps"]
+)
 
 
 @triton.jit
@@ -24,87 +26,87 @@ def _plus(a: Number, b: Number) -> Number:
 
 @kernel
 def project_past(
-    W: Tensor,
-    Z: Tensor,
-    Y: Tensor,
-    lags: Tensor,
-    lengths: Tensor,
-    frames: Tensor,
-    bins: Tensor,
-    mics: Tensor,
-    rows: Tensor,
-    taps: Tensor,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A program holds (ROWS, SPAN frames, BLOCK bins) of y = W x̄."""
+    W: Tensor, Z: Tensor, Y: Tensor, lags: Tensor, lengths: Tensor,
+    frames: Tensor, bins: Tensor, mics: Tensor, rows: Tensor, taps: Tensor,
+    ROWS: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A thread holds ROWS rows and SPAN frames of y = W x̄ in one bin."""
     index = tl.program_id(0)
     groups, blocks, spans = tl.cdiv(rows, ROWS), tl.cdiv(bins, BLOCK), tl.cdiv(frames, SPAN)
-    item = (index // groups // blocks // spans).to(tl.int64)
-    s = index % groups * ROWS + tl.arange(0, ROWS)[:, None, None]
-    t = index // groups // blocks % spans * SPAN + tl.arange(0, SPAN)[None, :, None]
-    f = index // groups % blocks * BLOCK + tl.arange(0, BLOCK)[None, None, :]
-    length, nothing = tl.load(lengths + item), tl.zeros((ROWS, SPAN, BLOCK), tl.float32)
-    y = nothing, nothing
-    for tap in range(taps):
-        then = t - tl.load(lags + tap)
-        there = (then >= 0) & (then < length) & (t < length) & (f < bins)
-        for m in range(mics):
-            column = ((item * rows + s) * taps + tap) * mics + m
-            w = load(W + column * bins + f, (s < rows) & (f < bins))
-            x = load(Z + ((item * frames + then) * mics + m) * bins + f, there)
-            y = _plus(y, _times(w, x))
-    inside = (s < rows) & (t < frames) & (f < bins)
-    store(Y + ((item * frames + t) * rows + s) * bins + f, y, inside)
+    item = (index // groups // spans // blocks).to(tl.int64)
+    s0, t0 = index % groups * ROWS, index // groups % spans * SPAN
+    f = index // groups // spans % blocks * BLOCK + tl.arange(0, BLOCK)
+    length, y = tl.load(lengths + item).to(tl.int32), zeros(ROWS, SPAN, BLOCK, tl.float32)
+    for column in range(taps * mics * (t0 < length)):
+        then, x, added = t0 - tl.load(lags + column // mics), (), ()
+        first = Z + ((item * frames + then) * mics + column % mics) * bins + f
+        for t in tl.static_range(SPAN):
+            there = (then + t >= 0) & (then + t < length) & (t0 + t < length)
+            z = load(first + t * mics * bins, there & (f < bins))
+            x += ((z[0], -z[1]),)
+        for s in tl.static_range(ROWS):
+            entry = (item * rows + s0 + s) * taps * mics + column
+            added += (add_outer(y[s], load(W + entry * bins + f, (s0 + s < rows) & (f < bins)), x),)
+        y = added
+    for t in tl.static_range(SPAN):
+        for s in tl.static_range(ROWS):
+            inside = (s0 + s < rows) & (t0 + t < frames) & (f < bins)
+            store(Y + ((item * frames + t0 + t) * rows + s0 + s) * bins + f, y[s][t], inside)
 
 
 @kernel
 def correlate_past(
-    Y: Tensor,
-    Z: Tensor,
-    G: Tensor,
-    out: Tensor,
-    lags: Tensor,
-    lengths: Tensor,
-    frames: Tensor,
-    bins: Tensor,
-    mics: Tensor,
-    rows: Tensor,
-    size: Tensor,
-    TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A program holds (TILE rows, TILE columns, BLOCK bins) of Σ y x̄ᴴ.
+    Y: Tensor, Z: Tensor, G: Tensor, sums: Tensor, lags: Tensor, lengths: Tensor, tiles: Tensor,
+    count: Tensor, frames: Tensor, span: Tensor, bins: Tensor, mics: Tensor, rows: Tensor,
+    size: Tensor, TILE: tl.constexpr, WARP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A thread holds TILE rows and columns of Σ y x̄ᴴ in one bin, over one span of frames.
 
-    With weights G, y is g x̄ and then g x, for which `lags` ends in a zero. Tiles above the
-    diagonal are then left out.
+    `tiles` lists the first row and column of `count` of them. The warps of a program take
+    different tiles of the same bins, and so share those in the cache. With weights G, y is g x̄ and
+    then g x, for which `lags` ends in a zero.
     """
-    index = tl.program_id(0)
-    across, down, blocks = tl.cdiv(size, TILE), tl.cdiv(rows, TILE), tl.cdiv(bins, BLOCK)
-    item = (index // across // down // blocks).to(tl.int64)
-    i = index // across % down * TILE + tl.arange(0, TILE)[:, None, None]
-    j = index % across * TILE + tl.arange(0, TILE)[None, :, None]
-    f = index // across // down % blocks * BLOCK + tl.arange(0, BLOCK)[None, None, :]
-    length, nothing = tl.load(lengths + item), tl.zeros((TILE, TILE, BLOCK), tl.float32)
-    total, back = (nothing, nothing), tl.load(lags + j // mics, j < size, other=0)
+    programs, spans = tl.cdiv(tl.cdiv(bins, WARP) * WARP * count, BLOCK), tl.cdiv(frames, span)
+    slot = (tl.program_id(0) // programs).to(tl.int64)
+    item, first = slot // spans, (slot % spans * span).to(tl.int32)
+    lane = tl.program_id(0) % programs * BLOCK + tl.arange(0, BLOCK)
+    tile, f = lane // WARP % count, lane // WARP // count * WARP + lane % WARP
+    i, j, own = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1), tl.minimum(f, bins - 1)
+    columns = _places(lags, j, size, mics, bins, own, TILE)
     if G is not None:
-        earlier = tl.load(lags + i // mics, i < rows, other=0)
-        length = length * (index % across <= index // across % down)
-    for t in range(length):
-        now = item * frames + t
-        x = load(Z + ((now - back) * mics + j % mics) * bins + f, (t >= back) & (f < bins))
-        if G is None:
-            y = load(Y + (now * rows + i) * bins + f, (i < rows) & (f < bins))
-        else:
-            g = tl.load(G + now * bins + f, f < bins, other=0)
-            y = load(
-                Z + ((now - earlier) * mics + i % mics) * bins + f, (t >= earlier) & (f < bins)
-            )
-            y = g * y[0], g * y[1]
-        total = _plus(total, _times(y, (x[0], -x[1])))
-    inside = (i < rows) & (j < size) & (f < bins)
-    store(out + ((item * rows + i) * size + j) * bins + f, total, inside)
+        above = _places(lags, i, rows, mics, bins, own, TILE)
+    total = zeros(TILE, TILE, BLOCK, tl.float32)
+    for t in range(first, tl.minimum(first + span, tl.load(lengths + item).to(tl.int32))):
+        now, x, added = item * frames + t, (), ()
+        frame, earliest = Z + now * mics * bins, (item * frames - now) * mics * bins
+        for k in tl.static_range(TILE):
+            x += (load(frame + columns[k], columns[k] >= earliest),)
+        if G is not None:
+            g = tl.load(G + now * bins + own)
+        for k in tl.static_range(TILE):
+            if G is None:
+                y = load(Y + (now * rows + i + k) * bins + own, i + k < rows)
+            else:
+                y = scale(g, load(frame + above[k], above[k] >= earliest))
+            added += (add_outer(total[k], y, x),)
+        total = added
+    for k in tl.static_range(TILE):
+        for n in tl.static_range(TILE):
+            inside = (i + k < rows) & (j + n < size) & (f < bins)
+            store(sums + ((slot * rows + i + k) * size + j + n) * bins + f, total[k][n], inside)
+
+
+@triton.jit
+def _places(
+    lags: Tensor, first: Tensor, size: Tensor, mics: Tensor, bins: Tensor, f: Tensor,
+    COUNT: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Where COUNT entries of x̄(t) lie, counted from the start of frame t."""
+    places = ()
+    for k in tl.static_range(COUNT):
+        n = tl.minimum(first + k, size - 1)
+        places += ((n % mics - tl.load(lags + n // mics).to(tl.int64) * mics) * bins + f,)
+    return places
 
 
 @triton.jit

@@ -80,8 +80,8 @@ def pool(
 
 @triton.jit
 def _read(board: Tensor, stamp: Tensor, COUNT: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
-    """Every warp's shares, and whether some are still missing."""
-    part = tl.arange(0, triton.next_power_of_2(PARTS))
+    """Every warp's shares, and whether some are missing, on which all 32 lanes must agree."""
+    part = tl.arange(0, max(triton.next_power_of_2(PARTS), 32))
     shares, missing = (), part < 0
     for k in tl.static_range(COUNT):
         places = board + k * PARTS + tl.minimum(part, PARTS - 1)
