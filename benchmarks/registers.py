@@ -21,7 +21,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import torchbss
-from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, OnlineAuxIVA, OnlineNGIVA
+from torchbss import NGIVA, OGIVE, AuxIVA, OnlineAuxIVA, OnlineNGIVA
+from torchbss.functional.solves import LOADING, SQUARINGS, STEPS
 from torchbss.ops import gpu
 
 
@@ -43,6 +44,9 @@ def use_every_pass(mics, bins):
     passes.energy(Z)
     C = torch.ones(bins, mics, mics, dtype=torch.cdouble)
     gpu.cholesky(torch.ones(bins, mics, dtype=torch.double), C, C, C)
+    V = torch.ones(1, bins, 2, mics, mics)
+    for grad in (None, matrix(1)):
+        gpu.eigenvector(matrix(1), V, grad, matrix(1), V, LOADING, SQUARINGS, STEPS)
     for rows in (1, mics):
         W = matrix(rows)
         passes.correlate(passes.project(W, Z), Z)
@@ -61,7 +65,7 @@ def use_every_pass(mics, bins):
 def use_traced_kernels(mics, bins):
     X = torch.randn(1, bins, mics, 4 * mics, dtype=torch.cfloat)
     with torchbss.ops.backend("triton"), mock.patch.object(gpu.Kernels, "_sweep"):
-        for module in (FIVE(2), OGIVE(1), NGIVA(1), AuxIVA(1), OnlineAuxIVA(), OnlineNGIVA()):
+        for module in (OGIVE(1), NGIVA(1), AuxIVA(1), OnlineAuxIVA(), OnlineNGIVA()):
             y = module(X.clone().requires_grad_())
             (y[0] if isinstance(y, tuple) else y).abs().sum().backward()
             yield type(module).__name__

@@ -241,6 +241,13 @@ def test_the_checks_of_a_gpu_run(case, monkeypatch):
         assert {record["status"] for record in case.records()} == {"ok"}
 
 
+def test_graphs_in_training():
+    with Card() as card, ops.backend("triton"):
+        (record,) = checks.graph_training(SETUP._replace(frames=41))
+    assert record["status"] == "ok", record
+    assert card.kernels["graph"] == 4
+
+
 @pytest.mark.parametrize("name", [*timings.BATCH, *timings.ONLINE])
 def test_the_timings_of_a_gpu_run(name, monkeypatch):
     monkeypatch.setattr(timings, "_median", lambda function, _: function() is None or 1.0)

@@ -30,7 +30,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.gpu.checks import PASSES
 from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, Status, ops, priors
-from torchbss.ops.factor import cholesky
+from torchbss.functional.solves import least_eigenvector
+from torchbss.linalg import pack_hermitian, unit
+from torchbss.ops.matrices import cholesky
 from torchbss.priors import Laplace, StudentT
 
 # (bins, mics, sources, lengths)
@@ -111,6 +113,24 @@ def test_the_factors_and_their_gradient(backend, size):
             results.append(gradient(lambda x: torch.stack(cholesky(x @ x.mH, floor)), x))
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected, 1e-10)
+
+
+@needs_triton
+@pytest.mark.parametrize(("size", "matrices"), [(2, 1), (3, 2), (9, 2), *[(33, 1), (64, 2)] * GPU])
+def test_the_eigenvector_and_its_gradients(size, matrices):
+    """One bin lacks a channel."""
+    x = torch.randn(1, 3, matrices, size, 4 * size, dtype=torch.cdouble)
+    x[:, 1, :, -1] = 0
+    inputs = unit(x[:, :, :1, :, 0]), pack_hermitian(x @ x.mH) / size
+    pattern, results = torch.randn_like(inputs[0]), []
+    narrow = inputs[0].to(device_for("triton"), torch.cfloat), inputs[1].to(device_for("triton"))
+    for given in (narrow, inputs):
+        leaves = [t.clone().requires_grad_() for t in given]
+        with ops.backend("triton"):
+            v = least_eigenvector(*leaves)
+        results.append((v, *torch.autograd.grad((v.cpu() * pattern).real.sum(), leaves)))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, 1e-3)
 
 
 MODULES = {
@@ -199,7 +219,15 @@ def test_triton_kernels_compile_without_spills():
     )
     built = {(line.split()[0], line.split()[2]) for line in report.splitlines()[1:]}
     kernels = "correlate", "project", "power", "moment", "spread", "power_law_moment", "finish"
-    kernels += "correlate_past", "project_past", "solve", "covariances", "energy", "cholesky"
+    kernels += (
+        "correlate_past",
+        "project_past",
+        "solve",
+        "covariances",
+        "energy",
+        "cholesky",
+        "eigenvector",
+    )
     assert built == {(arch, kernel) for arch in ("sm_80", "sm_90") for kernel in kernels}
 
 

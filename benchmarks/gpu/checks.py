@@ -129,6 +129,7 @@ def cases(setup):
         found.append(Case("check many streams", partial(many_streams, setup._replace(mics=2))))
         found += [Case(f"check graph of {name}", partial(graph, few, name)) for name in GRAPHED]
         found.append(Case("check graph of a stream", partial(stream_graph, few)))
+        found.append(Case("check graph of training", partial(graph_training, few)))
         found.append(Case("check captured training", partial(captured_training, few)))
     return found
 
@@ -202,6 +203,24 @@ def stream_graph(setup):
     yield _replayed(graphed, _error(torch.cat(outputs, 2), stream(wave)[0]))
 
 
+def graph_training(setup):
+    """Of the input, a mask and weights that change, with two calls before each backward pass."""
+    front = FrontEnd(FIVE(2, prior=priors.Neural(4, 1)), n_fft=setup.stft.n_fft).to(setup.device)
+    graphed, errors = Graphed(front), []
+    for _ in range(2):
+        wave, results = setup.wave(2), []
+        leaves = wave.requires_grad_(), mask_of(setup.spectra(2)).requires_grad_()
+        leaves += (*front.parameters(),)
+        for module in (graphed, front):
+            y = module(wave, None, Mask(leaves[1])) + module(wave.flip(2), None, Mask(leaves[1]))
+            found = torch.autograd.grad(y.square().sum(), leaves, materialize_grads=True)
+            results.append([y.detach(), *found[:2], torch.cat([g.flatten() for g in found[2:]])])
+        errors += map(_error, *results)
+        for weight in leaves[2:]:
+            weight.detach().add_(0.1 * torch.randn_like(weight))
+    yield _replayed(graphed, max(errors), MODULE_TOLERANCES[1])
+
+
 def captured_training(setup):
     """Torch's own capture of both passes, in which every branch is taken."""
     front = FrontEnd(n_fft=setup.stft.n_fft, align=False)
@@ -213,8 +232,8 @@ def captured_training(setup):
     yield {"status": "ok" if error < MODULE_TOLERANCES[1] else "wrong", "error": error}
 
 
-def _replayed(graphed, error):
-    status = "ok" if error < MODULE_TOLERANCES[0] else "wrong"
+def _replayed(graphed, error, tolerance=MODULE_TOLERANCES[0]):
+    status = "ok" if error < tolerance else "wrong"
     return {
         "status": status if any(graphed._replay.graphs.values()) else "no graph",
         "error": error,

@@ -99,12 +99,7 @@ def timed(setup, name, batches, direction):
 
 
 def _graphed(front, x, backward):
-    """A call that replays a graph. With gradients it is torch's own, which skips the clocks."""
-    if backward:
-        example = (x.clone().requires_grad_(),)
-        graphed = torch.cuda.make_graphed_callables(lambda x: front(x), example)
-    else:
-        graphed = Graphed(front)
+    graphed = Graphed(front)
     for _ in range(2):
         _call(graphed, x, backward)
     return partial(_call, graphed, x, backward)

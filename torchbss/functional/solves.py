@@ -12,14 +12,15 @@ from ..linalg import (
     solve_positive,
     unfold,
 )
+from ..ops import matrices
 from ..ops.scan import each_bin
 
 LOADING = 1e-6  # against rounding, relative to a matrix's diagonal
 SQUARINGS, STEPS = 3, 8  # of inverse iteration, which make 64 plain steps
 
 
-def mean_diagonal(matrices: Tensor) -> Tensor:
-    return diagonal(matrices).mean(-1, keepdim=True)[..., None]
+def mean_diagonal(A: Tensor) -> Tensor:
+    return diagonal(A).mean(-1, keepdim=True)[..., None]
 
 
 def definite(packed: Tensor) -> Tensor:
@@ -51,13 +52,19 @@ def reference_gains(W: Tensor, WC: Tensor, reference: Tensor, jointly: bool = Fa
     return cross * inverse(dot(WC, W).real)
 
 
-@each_bin
 def least_eigenvector(v: Tensor, V: Tensor) -> Tensor:
     """The generalised eigenvector with the least v V vᴴ / v C vᴴ, as a unit row, from a start v.
 
     v is (batch, freq, 1, mic). V is packed, (batch, freq, 2, mic, mic), and holds V and then C,
     which is left out if it is the identity.
     """
+    if matrices.is_tiled(v):
+        return matrices.eigenvector(v, V, LOADING, SQUARINGS, STEPS)
+    return _traced(v, V)
+
+
+@each_bin
+def _traced(v: Tensor, V: Tensor) -> Tensor:
     C = unfold(V[:, :, 1]) if V.shape[2] > 1 else identity_like(v) + 0 * v  # one for each bin
     return inverse_iteration(v, V[:, :, 0], C)
 

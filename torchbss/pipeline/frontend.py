@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .._util.branches import maybe
+from .._util.branches import worth_doing
 from .._util.checks import Lengths, check_flag, check_lengths, check_range, check_wave
 from .._util.eager import eager
 from ..cues import Activity, Cue, Mask
@@ -116,7 +116,7 @@ class FrontEnd(nn.Module):
         options |= {"scaling": self.scaling, **keywords}
 
         def run(_: object, signal: Tensor, samples: Tensor) -> Fit:
-            x = cleared(signal, samples) if maybe(samples < signal.shape[2]) else signal
+            x = cleared(signal, samples) if worth_doing(samples < signal.shape[2]) else signal
             if self.remove_offset is True:
                 x = REMOVE_OFFSET(x)
             elif self.remove_offset is not False:

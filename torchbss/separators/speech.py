@@ -21,7 +21,7 @@ from .._util.branches import maybe, worth_doing
 from .._util.checks import check_range
 from ..cues import Mask
 from ..functional import Filters
-from ..functional.solves import inverse_iteration, mean_diagonal, reference_gains
+from ..functional.solves import least_eigenvector, mean_diagonal, reference_gains
 from ..linalg import TINY, abs2, dot, identity_like, inverse, norm2, pack_hermitian, unfold, unit
 from ..ops import Frames
 from ..ops.scan import each_bin
@@ -112,7 +112,8 @@ class SpeechExtractor(TurnByTurn):
 
             V = z.covariances(torch.stack([noise, target], 2).transpose(1, 3))
             v, load = v.detach() if listener.truncate else v, loading[..., None, None] * hiss
-            v, w, a = _beamformer(v, V, listener.inverse_power, load, image)
+            V = _loaded(v, V, listener.inverse_power, load)
+            w, a = _distortionless(v := least_eigenvector(v, V), V, image)
             if left and not listener.truncate and maybe(crowded):
                 # Of talkers who are equally loud, the prior may favour another in each band.
                 # Independence ties the bands to one of them.
@@ -189,12 +190,17 @@ def _dereverberated(
 
 
 @each_bin
-def _beamformer(v: Tensor, V: Tensor, scale: Tensor, hiss: Tensor, image: Tensor) -> tuple:
-    """From a start and the packed covariances of noise and target: w as a unit row, wᴴ, and aᴴ."""
-    noise, target = scale * V[:, :, 0], unfold(scale * V[:, :, 1])
-    v = inverse_iteration(v, noise + mean_diagonal(noise) * hiss, target)
-    a = v @ target
-    return v, v * (dot(image, a) / (dot(a, v).real + TINY)), a * (norm2(a) + TINY**2).rsqrt()
+def _loaded(_: Tensor, V: Tensor, scale: Tensor, hiss: Tensor) -> Tensor:
+    """The packed covariances of noise and target, with hiss added to the first."""
+    noise, target = scale * V[:, :, 0], scale * V[:, :, 1]
+    return torch.cat([(noise + mean_diagonal(noise) * hiss)[:, :, None], target[:, :, None]], 2)
+
+
+@each_bin
+def _distortionless(v: Tensor, V: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+    """wᴴ and aᴴ, from w as a unit row."""
+    a = v @ unfold(V[:, :, 1])
+    return v * (dot(image, a) / (dot(a, v).real + TINY)), a * (norm2(a) + TINY**2).rsqrt()
 
 
 def _on_microphones(found: Round, listener: Listener) -> tuple[Filters, Tensor]:

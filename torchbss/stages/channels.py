@@ -6,7 +6,7 @@ from torch import Tensor
 from .._util.branches import maybe
 from ..linalg import diagonal, identity_like
 from ..ops import lay_out
-from ..ops.factor import cholesky
+from ..ops.matrices import cholesky
 from .offset import offset_filter
 from .status import Status
 

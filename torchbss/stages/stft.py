@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._util.branches import maybe
+from .._util.branches import worth_doing
 from .._util.checks import Lengths, check_count, check_spectra, check_wave
 from .._util.constants import kept
 from ..ops import valid
@@ -92,7 +92,7 @@ class STFT:
         wave = fourier.synthesise(Y, window, self.hop)[..., inner]
         present = valid(self.frames(lengths), Y.shape[-1])[:, None, :, None]
         envelope = fourier.overlap_add(present * window.square(), self.hop)[..., inner]
-        if not maybe(lengths < samples):
+        if not worth_doing(lengths < samples):
             return wave / envelope
         inside = valid(lengths, samples)[:, None]
         return torch.where(inside, wave, 0) / torch.where(inside, envelope, 1)

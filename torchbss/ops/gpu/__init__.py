@@ -9,10 +9,11 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ..._util.constants import constant
+from ...linalg import TINY
 from ..frames import valid
 from ..passes import Passes
 from ..plain import ROUNDING, power_law, ridge_solve
-from . import factor, kernels, ogive, past
+from . import eigen, factor, kernels, ogive, past
 
 WARP = 32
 HELD = 36  # complex numbers per matrix that a thread keeps in registers
@@ -22,7 +23,7 @@ HELD_PACKED = 144  # real numbers of packed covariances, likewise
 PROGRAMS = 1024  # enough to fill a large card
 TILE, SPAN = 6, 8  # rows or columns, and frames, that a thread holds of stacked frames
 WARPS = 4  # in a program that correlates them
-FACTORED = 128  # entries of the matrices that a warp factors
+TILED = 128  # entries of a tile for each warp
 MOST_SOLVED = 64  # The solve of a larger prediction would not fit in registers.
 
 
@@ -36,11 +37,25 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
 
 def cholesky(floor: Tensor, *matrices: Tensor) -> None:
     """As on the CPU."""
-    (count, size), parts = floor.shape, map(torch.view_as_real, matrices)
+    _tiled(factor.cholesky, *floor.shape, floor, *map(torch.view_as_real, matrices))
+
+
+def eigenvector(
+    v: Tensor, V: Tensor, grad: Tensor | None, out: Tensor, dV: Tensor, *constants: float
+) -> None:
+    """See `ops.matrices`. All are contiguous."""
+    names = dict(zip(("LOADING", "SQUARINGS", "STEPS"), constants, strict=True), TINY=TINY)
+    tensors = v, V, grad, out, None if grad is None else dV
+    _tiled(
+        eigen.eigenvector, v.shape[:2].numel(), v.shape[3], *tensors, matrices=V.shape[2], **names
+    )
+
+
+def _tiled(kernel: Any, count: int, size: int, *tensors: Tensor | None, **others: Any) -> None:
     room = next_power_of_2(size)
-    group = max(FACTORED // room**2, 1)
-    tile = {"GROUP": group, "SIZE": room, "num_warps": min(group * room**2 // FACTORED, 16)}
-    launch(factor.cholesky, cdiv(count, group), floor, *parts, count, size, **tile)
+    group = max(TILED // room**2, 1)
+    tile = {"GROUP": group, "SIZE": room, "num_warps": min(group * room**2 // TILED, 16)}
+    launch(kernel, cdiv(count, group), *tensors, count, size, **tile, **others)
 
 
 def _is_complex64(argument: Any) -> bool:

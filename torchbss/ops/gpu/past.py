@@ -8,20 +8,11 @@ import triton.language as tl
 
 from .kernels import Tensor
 from .registers import Number, add_outer, load, scale, store, zeros
+from .tiles import plus, times
 
 kernel = triton.jit(
     do_not_specialize=["count", "frames", "span", "bins", "mics", "rows", "size", "taps"]
 )
-
-
-@triton.jit
-def _times(a: Number, b: Number) -> Number:
-    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
-
-
-@triton.jit
-def _plus(a: Number, b: Number) -> Number:
-    return a[0] + b[0], a[1] + b[1]
 
 
 @kernel
@@ -117,7 +108,7 @@ def _column(A: Number, chosen: Tensor) -> Number:
 @triton.jit
 def _less_outer(A: Number, column: Number, row: Number) -> Number:
     """A − column conj(row)ᵀ."""
-    return _plus(A, _times((column[0][:, None], column[1][:, None]), (-row[0], row[1])))
+    return plus(A, times((column[0][:, None], column[1][:, None]), (-row[0], row[1])))
 
 
 @kernel
@@ -156,7 +147,7 @@ def solve(
     W = B[0] * pivots, B[1] * pivots
     for step in range(size):
         k = size - 1 - step
-        known = _times(W, _column(L, j == k))
+        known = times(W, _column(L, j == k))
         W = (
             tl.where(j == k, W[0] - tl.sum(known[0], 1)[:, None], W[0]),
             tl.where(j == k, W[1] - tl.sum(known[1], 1)[:, None], W[1]),

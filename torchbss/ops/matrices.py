@@ -1,0 +1,97 @@
+"""Small matrices of any size in one kernel, which loops, with derivatives in closed form."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import linalg
+from .._util.checks import MAX_MICS
+from .._util.eager import tracing
+from . import KERNEL_MICS, backend_for
+from .library import LIBRARY, define, first_order_only, kernels_of
+
+
+def cholesky(C: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
+    """L and D for Hermitian C, as `linalg.cholesky` defines them. `floor` has no gradient."""
+    backend = _backend(C)
+    if backend == "torch" or C.dtype != torch.complex128 or tracing():
+        return linalg.cholesky(C, floor)
+    return _cholesky(C, floor.detach(), backend)
+
+
+def is_tiled(v: Tensor) -> bool:
+    """Whether `eigenvector` takes such rows. The CPU has a traced kernel for them."""
+    return v.dtype == torch.complex64 and _backend(v) == "triton"
+
+
+def eigenvector(v: Tensor, V: Tensor, loading: float, squarings: int, steps: int) -> Tensor:
+    """As `functional.solves.least_eigenvector`, with these constants."""
+    V = V.expand(*v.shape[:2], -1, -1, -1).float()
+    return _eigenvector(v, V, None, loading, squarings, steps)[0]
+
+
+def _backend(like: Tensor) -> str:
+    fits = 0 < like.shape[-1] <= MAX_MICS and like.numel() > 0
+    return backend_for(like.device, torch.complex64, KERNEL_MICS[0]) if fits else "torch"
+
+
+def _factors(C: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return C.new_empty(C.shape), C.new_empty(C.shape)
+
+
+def _factor(C: Tensor, floor: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    (L, D), size = _factors(C), C.shape[-1]
+    floor = floor.expand(C.shape[:-1]).double().contiguous().view(-1, size)
+    matrices = (M.view(-1, size, size) for M in (C.resolve_conj().contiguous(), L, D))
+    kernels_of(backend, __package__).cholesky(floor, *matrices)
+    return L, D
+
+
+def _factor_back(ctx: Any, dL: Tensor, dD: Tensor) -> tuple[Tensor | None, ...]:
+    """L = tril(C Dᴴ), and D changes by −Φ(D δC Dᴴ) D, where Φ is tril with half the diagonal."""
+    (C, D), dL = ctx.saved_tensors, dL.tril()
+    P = (dD + dL.mH @ C) @ D.mH
+    dC = (dL - D.mH @ ((P.tril() + P.tril(-1)) / 2)) @ D
+    return (dC + dC.mH) / 2, None, None
+
+
+def _keep_factors(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(inputs[0], output[1])
+
+
+def _vectors(v: Tensor, V: Tensor, grad: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
+    """The result; or given its gradient, those of v and V."""
+    return v.new_empty(v.shape), V.new_empty(0 if grad is None else V.shape)
+
+
+def _iterate(v: Tensor, V: Tensor, grad: Tensor | None, *constants: float) -> tuple[Tensor, Tensor]:
+    results = _vectors(v, V, grad)
+    given = (t if t is None else t.resolve_conj().contiguous() for t in (v, V, grad))
+    kernels_of("triton", __package__).eigenvector(*given, *results, *constants)
+    return results
+
+
+def _keep_inputs(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.constants = inputs[3:]
+
+
+def _iterate_back(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    first_order_only()
+    return *_eigenvector(*ctx.saved_tensors, grad, *ctx.constants), *[None] * 4
+
+
+_cholesky = define(
+    "cholesky(Tensor C, Tensor floor, str backend) -> (Tensor, Tensor)", _factor, _factors
+)
+_eigenvector = define(
+    "eigenvector(Tensor v, Tensor V, Tensor? grad, float loading, int squarings, int steps)"
+    " -> (Tensor, Tensor)",
+    _iterate,
+    _vectors,
+)
+torch.library.register_autograd(_cholesky, _factor_back, setup_context=_keep_factors, lib=LIBRARY)
+torch.library.register_autograd(
+    _eigenvector, _iterate_back, setup_context=_keep_inputs, lib=LIBRARY
+)
