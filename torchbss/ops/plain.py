@@ -103,7 +103,8 @@ def ridge_solve(R: Tensor, B: Tensor, ridge: Tensor) -> Tensor:
     rounding = ROUNDING[ridge.itemsize] * diagonal(R).detach()
     raised = precise(R) + (rounding + ridge + (rounding + ridge == 0)).diag_embed()
     L = torch.linalg.cholesky_ex(raised)[0]
-    W = torch.cholesky_solve(B.to(L.dtype).mH, L).mH
+    half = torch.linalg.solve_triangular(L.mH, B.to(L.dtype), upper=True, left=False)
+    W = torch.linalg.solve_triangular(L, half, upper=False, left=False)
     pull = rounding[..., None, :] * W.sum(-2, keepdim=True)
     moved = torch.linalg.solve_triangular(L.mH, pull, upper=True, left=False).detach()
     return torch.cat([W, moved], -2).to(R.dtype)

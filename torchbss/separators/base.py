@@ -256,7 +256,7 @@ class Separator(Stage):
         if not isinstance(size, Tensor):
             return [size] * self.n_iter
         rates = check_broadcast(size, "step_size", n_iter=self.n_iter)
-        return [*rates] if tracked(rates) or is_compiling() else rates.tolist()
+        return [*rates] if tracked(rates) or is_compiling() or not rates.is_cpu else rates.tolist()
 
 
 def _checked(W: Tensor | Filters, mixture: Mixture) -> Any:

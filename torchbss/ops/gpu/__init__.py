@@ -218,7 +218,7 @@ class Kernels(Passes):
         w, sums = _matrices(W).clone(), None if q is None else _matrices(q).clone()
         delta, programs = torch.empty_like(w), self.batch * cdiv(self.bins, WARP)
         sizes = {"MICS": mics, "ROOM": next_power_of_2(mics), "BLOCK": WARP, "num_warps": 2}
-        for lr in [] if self.dry else rates.tolist():
+        for lr in [] if self.dry else rates.to(Z.device):
             v = w if matrices is None else (w.transpose(1, 2) * matrices).sum(1, keepdim=True)
             tensors = (
                 self._power_law_sums(v.movedim(-1, 1), coeffs, Z),

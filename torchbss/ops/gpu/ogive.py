@@ -13,7 +13,7 @@ from .registers import Number, inner, load, store
 Tensor: TypeAlias = tl.tensor
 
 
-@triton.jit(do_not_specialize=["spans", "bins"])
+@triton.jit(do_not_specialize=["spans", "bins"], do_not_specialize_on_alignment=["lr"])
 def finish(
     sums: Tensor, V: Tensor, W: Tensor, Q: Tensor, basis: Tensor,
     delta: Tensor, lr: Tensor, spans: Tensor, bins: Tensor,
@@ -38,7 +38,7 @@ def finish(
         d = _times_adjoint(d, basis + b * MICS * MICS * bins + m * bins + f, bins, m, mask, MICS)
     store(delta + own, d, mask)
 
-    rate = tl.full((ROOM, BLOCK), lr, tl.float32)
+    rate = tl.full((ROOM, BLOCK), tl.load(lr), tl.float32)
     if Q is not None:
         q = tl.load(Q + own, mask, other=1) + inner(d, d)
         tl.store(Q + own, q, mask)
