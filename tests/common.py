@@ -144,3 +144,10 @@ def command(*arguments, **options):
     line = [sys.executable, "-m", "torchbss", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(line, env=environment, **pipes, **options)
+
+
+def humming():
+    """Spectra whose first bin is too predictable to dereverberate in single precision."""
+    X = mixture(2, 5, 2, 60).cfloat()
+    X[:, 0] += 1e4 * torch.exp(0.3j * torch.arange(60))
+    return X

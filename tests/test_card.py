@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[1]
 @needs_triton
 @pytest.mark.skipif(GPU or not torch.version.cuda, reason="needs torch for CUDA, and no GPU")
 def test_the_gpu_branches():
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/on_card.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+    command += "tests/on_card.py", "tests/captured.py"
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from ._util.branches import violated
-from ._util.checks import check_broadcast, check_range
+from ._util.checks import check_broadcast, check_range, require
 from .linalg import unit
 
 __all__ = ["Activity", "Direction", "Mask", "Turn"]
@@ -33,6 +32,8 @@ class Direction:
             (batch, talker, 3).
     """
 
+    __match_args__ = "mics", "towards"
+
     def __init__(self, mics: Tensor | Sequence, towards: Tensor | Sequence) -> None:
         self.mics, self.towards = torch.as_tensor(mics), torch.as_tensor(towards)
         if self.mics.ndim != 2 or self.mics.shape[1] != 3:
@@ -42,9 +43,9 @@ class Direction:
                 "towards must be (3,), (batch, 3) or (batch, talker, 3), "
                 f"got {tuple(self.towards.shape)}"
             )
-        finite = self.mics.isfinite().all() and self.towards.isfinite().all()
-        if not finite or not self.towards.any(-1).all():
-            raise ValueError("mics and towards must be finite, and towards must not be zero")
+        rule = "mics and towards must be finite, and towards must not be zero"
+        require(self.mics.isfinite(), rule)
+        require(self.towards.isfinite() & self.towards.any(-1, keepdim=True), rule)
 
     def steering(self, hertz: Tensor) -> Tensor:
         """A plane wave's mixing vectors: (batch or 1, freq, mic), then any talker axis."""
@@ -70,6 +71,8 @@ class Activity:
             frame; for `FrontEnd`, one per sample will do as well.
         rate: Values per second, for `FrontEnd` and any other spacing. Past their end is silence.
     """
+
+    __match_args__ = "values", "rate"
 
     def __init__(self, values: Tensor | Sequence, rate: float | None = None) -> None:
         self.values = _shares(values, "activity", "time")
@@ -111,6 +114,8 @@ class Mask:
         noise: Likewise the share of all else, for `MVDR` and `GEV`. By default 1 − values.
     """
 
+    __match_args__ = "values", "noise"
+
     def __init__(self, values: Tensor, noise: Tensor | None = None) -> None:
         self.values = _shares(values, "a mask", "freq", "frame")
         self.noise = None if noise is None else _shares(noise, "a mask", "freq", "frame")
@@ -131,9 +136,8 @@ def _shares(values: Tensor | Sequence, name: str, *axes: str) -> Tensor:
         )
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     if values.numel():
-        (least, most), rule = values.detach().aminmax(), f"{name} must lie between 0 and 1"
-        if violated(~((least >= 0) & (most <= 1)), rule):
-            raise ValueError(rule)
+        least, most = values.detach().aminmax()
+        require((least >= 0) & (most <= 1), f"{name} must lie between 0 and 1")
     return values[None] if values.ndim == len(axes) else values
 
 
@@ -162,7 +166,7 @@ def part_of(cue: Cue | None, items: slice, frames: int | None = None) -> Cue | N
     """The cue for some items of its batch, and for their first frames."""
 
     def own(values: Tensor, unbatched: int) -> Tensor:
-        return values[items] if values.ndim > unbatched and len(values) > 1 else values
+        return values[items] if values.ndim > unbatched and values.shape[0] > 1 else values
 
     if cue is None or isinstance(cue, Tensor):
         return None if cue is None else own(cue, 2)
@@ -196,9 +200,8 @@ def steering_of(cue: object, X: Tensor, sample_rate: float | None) -> Tensor:
             "cue must be a cues.Direction or a tensor of steering vectors, or for a batch "
             f"separator a cues.Activity or cues.Mask; got {type(cue).__name__}"
         )
-    elif not cue.isfinite().all():
-        raise ValueError("the cue's steering vector holds NaN or infinity")
     else:
+        require(cue.isfinite(), "the cue's steering vector holds NaN or infinity")
         vector = cue.to(X.device)
     talker = {"talker": vector.shape[3]} if vector.ndim == 4 else {}
     axes = {"batch": batch, "freq": bins, "mic": mics, **talker}

@@ -70,6 +70,12 @@ def check_lengths(lengths: Lengths, signal: Tensor, axis: str) -> Tensor:
     return counts.to(signal.device)
 
 
+def require(holds: Tensor, rule: str) -> None:
+    """Fail with `rule` unless every entry is true."""
+    if violated(~holds, rule):
+        raise ValueError(rule)
+
+
 def check_reference(reference: int, mics: int) -> None:
     if check_count(reference, "reference") >= mics:
         raise ValueError(f"reference is {reference}, but the mics are 0 to {mics - 1}")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._util.branches import capturing
 from .._util.checks import Lengths, check_choice, check_matrices, check_range, check_spectra
 from ..linalg import (
     diagonal,
@@ -13,6 +14,7 @@ from ..linalg import (
     norm2,
     pack_hermitian,
     precise,
+    solve_positive,
     unit,
     whitening,
 )
@@ -40,7 +42,8 @@ def mvdr(
         The rows wᴴ, (batch, ..., 1, mic). They are zero where Φₛ is.
     """
     S, N, dtype = _normalised(target, noise, loading)
-    ratio = torch.linalg.solve_ex(N, S)[0]
+    # On a GPU torch may solve by MAGMA, which a CUDA graph cannot record.
+    ratio = solve_positive(N, S) if capturing(N) else torch.linalg.solve_ex(N, S)[0]
     trace = diagonal(ratio).sum(-1)[..., None, None]
     return (selector_of(reference, N) @ ratio.mH / torch.where(trace == 0, 1, trace)).to(dtype)
 
@@ -69,7 +72,7 @@ def gev(
         selector_of(reference, N),
         pack_hermitian(D @ torch.stack([N, S]) @ D.mH).movedim(0, -3),
     )
-    v = unit(u @ L).to(dtype).reshape(len(N), -1, 1, N.shape[-1])
+    v = unit(u @ L).to(dtype).reshape(N.shape[0], -1, 1, N.shape[-1])
     pair = pair.to(dtype.to_real()).reshape(*v.shape[:2], *pair.shape[-3:])
     for _ in range(ROUNDS):
         v = least_eigenvector(v, pair)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._util.branches import maybe
+from .._util.branches import maybe, unreadable
 from .._util.cache import fitting, groups
 from .._util.checks import (
     Lengths,
@@ -20,14 +21,14 @@ from .._util.checks import (
 from .._util.eager import eager
 from ..linalg import cholesky, diagonal, identity_like, inverse, inverse_root, precise
 from ..ops import backend_for, cleared, lay_out
+from ..ops.whole import define_whole
 
 DEPENDENT = 1e-10  # A channel that adds less than this part of the power predicts nothing.
 LOADING_ERROR = 5e-4  # the relative error that the guard against rounding may cause
 FRAMES_PER_WEIGHT = 3  # With fewer, the prediction would take out the speech itself.
 BAND = 32  # bins; fewer at a time would leave threads or lanes idle
 
-# From spectra, lengths and perhaps weights to results (batch, mic, any, freq), the last of which
-# is how far that guard has moved each bin.
+# From lengths, spectra and perhaps weights to results (batch, mic, any, freq).
 Solver = Callable[..., list[Tensor]]
 
 
@@ -79,21 +80,61 @@ def predict(
         given, n_iter = [*given, weight.expand(-1, bins, -1, -1)], 1
     finite = torch.view_as_real(given[0].detach().resolve_conj()).sum((1, 2, 3, 4)).isfinite()
     usable = finite & (counts >= FRAMES_PER_WEIGHT * taps * mics)
-    counts, lags = counts * usable, range(delay, delay + taps)
+    settings = taps, delay, check_count(n_iter, "n_iter"), floor, keep, tolerance
 
-    solve, found = partial(_solve, lags, check_count(n_iter, "n_iter"), floor, keep), []
-    copies = taps + 1 if backend_for(X.device, X.dtype, mics) == "torch" else 1  # Torch stacks.
-    room = fitting(X, X.itemsize * mics * copies, shared=True)  # bins times frames
-    items, longest = groups(counts.tolist(), room // bins)
-    for size, own, *group in zip(longest, *(t.split(items) for t in (counts, *given)), strict=True):
-        bands = max(bins // max(room // size, BAND), 1)
-        parts = (t[..., :size].split(-(-bins // bands // BAND) * BAND, 1) for t in group)
-        solved = (_accurately(solve, tolerance, own, *part) for part in zip(*parts, strict=True))
-        dry, *filters = (torch.cat(pieces, 3) for pieces in zip(*solved, strict=True))
-        found.append([pad(dry, (0, 0, 0, frames - size)), *filters])
-    dry, *filters = (torch.cat(pieces).permute(0, 3, 1, 2) for pieces in zip(*found, strict=True))
+    # Spelt out, an exported program would do every bin again in double precision.
+    whole = torch.compiler.is_exporting() and backend_for(X.device, X.dtype, mics) != "torch"
+    found = (operator if whole else _predicted)(counts * usable, given, *settings)
+    dry, *filters = (part.permute(0, 3, 1, 2) for part in found)
     dry = torch.where(usable.view(-1, 1, 1, 1), dry, given[0]) if maybe(~usable) else dry
     return [dry, *filters, *given[1:]]
+
+
+def _predicted(
+    lengths: Tensor,
+    given: list[Tensor],
+    taps: int,
+    delay: int,
+    n_iter: int,
+    floor: float,
+    keep: bool,
+    tolerance: float,
+) -> list[Tensor]:
+    solve = partial(_solve, range(delay, delay + taps), n_iter, floor, keep)
+    solve = partial(_accurately, solve, tolerance)
+    if torch.compiler.is_compiling():  # The sizes may vary.
+        return solve(lengths, *given)
+    return _in_pieces(solve, taps, lengths, *given)
+
+
+def _shapes(lengths: Tensor, given: list[Tensor], taps: int, *settings: Any) -> list[Tensor]:
+    (batch, bins, mics, frames), (*_, keep, _) = given[0].shape, settings
+    sizes = [frames, (taps + 1) * mics] if keep else [frames]
+    return [given[0].new_empty(batch, mics, size, bins) for size in sizes]
+
+
+operator = define_whole(
+    "predict(Tensor lengths, Tensor[] given, int taps, int delay, int n_iter, float floor,"
+    " bool keep, float tolerance)",
+    _predicted,
+    _shapes,
+)
+
+
+def _in_pieces(solve: Solver, taps: int, lengths: Tensor, *given: Tensor) -> list[Tensor]:
+    """So many items and bins at a time as fit a CPU's cache, or bound a GPU's memory."""
+    X, found = given[0], []
+    batch, bins, mics, frames = X.shape
+    copies = taps + 1 if backend_for(X.device, X.dtype, mics) == "torch" else 1  # Torch stacks.
+    room = fitting(X, X.itemsize * mics * copies, shared=True)  # bins times frames
+    items, longest = groups(lengths.tolist() if X.is_cpu else [frames] * batch, room // bins)
+    for size, own, *part in zip(longest, *(t.split(items) for t in (lengths, *given)), strict=True):
+        count = max(bins // max(room // size, BAND), 1)
+        bands = (t[..., :size].split(-(-bins // count // BAND) * BAND, 1) for t in part)
+        solved = (solve(own, *band) for band in zip(*bands, strict=True))
+        dry, *filters = (torch.cat(pieces, 3) for pieces in zip(*solved, strict=True))
+        found.append([pad(dry, (0, 0, 0, frames - size)), *filters])
+    return [torch.cat(pieces) for pieces in zip(*found, strict=True)]
 
 
 def _accurately(
@@ -102,9 +143,12 @@ def _accurately(
     """Bins too predictable for single precision, as under a hum, are done again in double."""
     *results, error = solve(lengths, X, *weight)
     unsure = ~(error < tolerance)
-    if precise(X[..., :0]).dtype == X.dtype or not unsure.any():
+    if precise(X[..., :0]).dtype == X.dtype or not maybe(unsure):
         return results
-    bins = unsure.flatten(0, 2).any(0).nonzero()[:, 0]
+    if unreadable(unsure) or not unsure.any():  # Then `maybe` said yes without looking.
+        bins = torch.arange(X.shape[1], device=X.device)
+    else:
+        bins = unsure.flatten(0, 2).any(0).nonzero()[:, 0]
     again = solve(lengths, precise(X[:, bins]), *(g[:, bins] for g in weight))
     return [
         old.index_copy(3, bins, torch.where(unsure[..., bins], new.to(X.dtype), old[..., bins]))
@@ -115,7 +159,10 @@ def _accurately(
 def _solve(
     lags: range, n_iter: int, floor: float, keep: bool, lengths: Tensor, X: Tensor, *given: Tensor
 ) -> list[Tensor]:
-    """On white data, so that single precision is nearly always enough."""
+    """On white data, so that single precision is nearly always enough.
+
+    The last result is how far the guard against rounding has moved each bin.
+    """
     heard, mics = lay_out(X, lengths), X.shape[2]
     C = heard.covariance()
     power = diagonal(C).mean(2, keepdim=True)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .._util.branches import violated
+from .._util.branches import unreadable, violated
 from ..ops import Frames, power_law
 from . import coefficient_tensor, is_pooled, weigh
 
@@ -69,8 +69,8 @@ class Weighting:
         size, lengths = power.shape[-1], self.frames.lengths
         if getattr(self.prior, "ragged", False):
             return self._call(0, power, lengths=lengths)
-        if torch.compiler.is_compiling():
-            violated((lengths > 0) & (lengths < size), "this prior was exported for one length")
+        if unreadable(lengths):
+            violated((lengths > 0) & (lengths < size), "this prior was recorded for one length")
             return self._call(0, power)
         if set(counts := self.frames.counts) == {size}:
             return self._call(0, power)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from .. import rules
 from .._util.checks import check_broadcast, check_choice
+from .._util.constants import stacked
 from .._util.eager import tracked
 from .._util.learned import current
 from ..cues import frequencies
@@ -184,13 +185,8 @@ class OGIVE(Separator):
         def steps(
             W: Tensor, memory: RuleState, rates: Sequence[Rate]
         ) -> tuple[Tensor, RuleState, Tensor]:
-            q, sizes = memory[0] if memory else None, _on_host(rates)
+            q, sizes = memory[0] if memory else None, stacked(rates, W)
             W, q, delta = frames.launcher.ogive_steps(W, q, basis, coefficients, sizes, frames.data)
             return W, (q,) if memory else (), delta
 
         return steps
-
-
-def _on_host(rates: Sequence[Rate]) -> Tensor:
-    tensors = [rate for rate in rates if isinstance(rate, Tensor)]
-    return (torch.stack(tensors) if tensors else torch.tensor(rates)).to("cpu", torch.float32)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.functional import avg_pool1d, pad
 
-from .._util.checks import check_broadcast
+from .._util.checks import check_broadcast, require
 from ..cues import Activity, Cue, Mask, steering_of
 from ..linalg import TINY, diagonal, inverse_root, unit
 from ..ops import Frames, cleared
@@ -33,8 +34,8 @@ def aim_of(X: Tensor, cue: Cue | None, start: Tensor | None, sample_rate: float 
             raise ValueError("give either a cue or a start, not both")
         return Aim(steering_of(cue, X, sample_rate))
     vector = X.new_ones(()) if start is None else torch.as_tensor(start, device=X.device)
-    if start is not None and not vector.isfinite().all():
-        raise ValueError("start holds NaN or infinity")
+    if start is not None:
+        require(vector.isfinite(), "start holds NaN or infinity")
     batch, bins, mics, _ = X.shape
     steering = check_broadcast(vector, "start", batch=batch, freq=bins, mic=mics)[..., None]
     if isinstance(cue, Activity):
@@ -49,8 +50,9 @@ def aim_of(X: Tensor, cue: Cue | None, start: Tensor | None, sample_rate: float 
 def _on_grid(values: Tensor, name: str, X: Tensor, **freq: int) -> Tensor:
     """`torch.stft` has one frame fewer unless the hop divides the length. Its last is repeated."""
     values = values.to(X.device, X.dtype.to_real())
-    if values.shape[-1] == X.shape[3] - 1:
-        values = torch.cat([values, values[..., -1:]], -1)
+    size, frames = values.shape[-1], X.shape[3]
+    if 0 < size <= frames <= size + 1 and (is_compiling() or size < frames):
+        values = values[..., torch.arange(frames, device=X.device).clamp_max(size - 1)]
     talker = {"talker": values.shape[1]} if values.ndim > 2 + len(freq) else {}
     values = check_broadcast(values, name, batch=X.shape[0], **talker, **freq, frame=X.shape[3])
     return values if talker else values[:, None]
@@ -59,11 +61,12 @@ def _on_grid(values: Tensor, name: str, X: Tensor, **freq: int) -> Tensor:
 def on_frames(cue: Activity, stft: STFT, rate: float, samples: int, lengths: Tensor) -> Activity:
     """One value per frame: the mean over the middle half of that frame."""
     values, frames = cue.values, stft.frames(samples)
-    if len(values) not in (1, len(lengths)):
+    if values.shape[0] not in (1, lengths.shape[0]):
         raise ValueError(f"activity has {len(values)} items, but the batch has {len(lengths)}")
     if cue.rate is not None:
-        values = cue.at(torch.arange(samples), rate).values
-    elif values.shape[-1] in (frames, samples // stft.hop + 1):
+        device = "cpu" if values.is_mps else values.device  # `at` needs double precision.
+        values = cue.at(torch.arange(samples, device=device), rate).values
+    elif samples // stft.hop < values.shape[-1] <= frames:
         return cue
     elif values.shape[-1] != samples:
         raise ValueError(
@@ -71,8 +74,9 @@ def on_frames(cue: Activity, stft: STFT, rate: float, samples: int, lengths: Ten
             f"frames; got {values.shape[-1]}"
         )
     values = cleared(values, lengths.to(values.device))
-    if cue.rate is not None and cue.values.any() and not values.any():
-        raise ValueError("the talker's activity lies past the recording's end; is it in seconds?")
+    if cue.rate is not None:
+        rule = "the talker's activity lies past the recording's end; is it in seconds?"
+        require(values.any() | ~cue.values.any(), rule)
     reach = max(stft.n_fft // 4, 1)
     padded = pad(values, (reach, reach + -samples % stft.hop))
     return Activity(avg_pool1d(padded, 2 * reach, stft.hop).clamp(0, 1))

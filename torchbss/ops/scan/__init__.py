@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._util.eager import tracked
+from ..._util.eager import tracing, tracked
 from .. import backend_for
-from . import fused
+from ..whole import define_whole
+from . import fused, names
 from .bins import each_bin
 from .layout import Field
 from .loop import Transition, loop
@@ -27,11 +28,16 @@ def scan(
     All tensors are (batch, freq or 1, ...), and a setting's batch axis may be one. The step must be
     hashable and pure. One that `Symbols` cannot trace runs as a torch loop, with a warning.
     """
-    (batch, size, mics, _), given = X.shape, [*state, *settings]
+    batch, size, mics, given = X.shape[0], int(X.shape[1]), int(X.shape[2]), [*state, *settings]
     backend = backend_for(X.device, X.dtype, mics, traced=True)
     if backend == "torch" or {t.dtype for t in given} - {torch.float32, torch.complex64}:
         return loop(step, state, X, settings)
     ready = fused.prepare(step, tuple(Field.of(t, size) for t in given), len(state), size, mics)
+    if tracing():  # The kernel's own operator means nothing to another process.
+        if ready is None or ready.plan.name is None or not torch.compiler.is_exporting():
+            return loop(step, state, X, settings)
+        *after, Y = operator(names.written(step), ready.plan.outputs // 2, state, X, settings)
+        return after, Y
     training = tracked(X, *given)
     if ready is None or not ready.plan.fits(backend, X.device, training):
         return loop(step, state, X, settings)
@@ -41,3 +47,18 @@ def scan(
     Y, *after = run(backend, ready, X, *given)
     pairs = zip(state, after, strict=False)
     return [new if old.shape[1] > 1 else new[:, :1] for old, new in pairs], Y
+
+
+def _by_name(step: str, _: int, state: list, X: Tensor, settings: list) -> list[Tensor]:
+    after, Y = scan(names.read(step), state, X, settings)
+    return [*after, Y]
+
+
+def _shapes(_: str, sources: int, state: list, X: Tensor, settings: list) -> list[Tensor]:
+    after = [old.new_empty(X.shape[0], *old.shape[1:]) for old in state]
+    return [*after, X.new_empty(*X.shape[:2], sources, X.shape[3])]
+
+
+operator = define_whole(
+    "steps(str step, int sources, Tensor[] state, Tensor X, Tensor[] settings)", _by_name, _shapes
+)
