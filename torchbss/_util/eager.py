@@ -10,18 +10,33 @@ from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+# From a call's arguments to the last size, or the value, of some results, by their paths.
+Sizes = Callable[..., dict[str, int]]
 
 
-def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`torch.compiler.disable`, without its second of imports for those who never compile."""
+def eager(
+    function: Callable[Arguments, Result], sizes: Sizes | None = None
+) -> Callable[Arguments, Result]:
+    """Keep a function uncompiled: by a graph break, or if there may be none, by `opaque`."""
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if torch.compiler.is_dynamo_compiling():
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        from .opaque import may_break, opaque  # Its imports take a second.
+
+        if may_break():
             return torch.compiler.disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
+        return opaque(function, sizes, args, kwargs)
 
     return call
+
+
+def eager_with(
+    sizes: Sizes,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """`eager`, for a function whose output is not as long as its input."""
+    return lambda function: eager(function, sizes)
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager:
