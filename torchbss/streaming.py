@@ -16,7 +16,7 @@ class StreamState(NamedTuple):
     sample_rate: float
     n_fft: int
     hop: int
-    dtype: torch.dtype  # of the last chunk
+    dtype: torch.dtype | None  # of the last chunk
     lead_in: int  # output samples still to drop, since they lie before the stream's start
     pending: Tensor  # input that later frames need, (batch, mic, sample)
     overlap: Tensor  # output that later frames add to, (batch, source, n_fft - hop)
@@ -29,6 +29,13 @@ class StreamState(NamedTuple):
 
     def to(self, device: torch.device | str) -> "StreamState":
         return map_tensors(lambda tensor: tensor.to(device=device), self)
+
+    def exportable(self) -> "StreamState":
+        """The state for `torch.export`, which takes no dtype and needs every call to be alike.
+
+        The output that lies before the stream's start is then not dropped.
+        """
+        return self._replace(dtype=None, lead_in=0)
 
     def reset(self, streams: Streams) -> "StreamState":
         """Start some streams afresh: an index, a list of them, or a mask. They keep their cue.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._util.checks import check_count, check_wave
+from .._util.eager import eager
 from ..cues import Activity, Cue, Mask, part_of, talkers_in
 from ..linalg import abs2, inverse
 from ..objectives import best_pairs
@@ -44,6 +45,7 @@ class BlockwiseFrontEnd(nn.Module):
         self.front = FrontEnd() if front is None else front
         self.max_samples = max_samples and check_count(max_samples, "max_samples", least=1)
 
+    @eager
     def forward(self, wave: Tensor, cue: Cue | None = None) -> Tensor:
         """(batch, mic, sample) to (batch, source, sample)."""
         outputs = []

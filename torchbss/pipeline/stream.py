@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from .._util.cache import fitting
 from .._util.checks import check_range, check_wave
-from .._util.eager import eager
+from .._util.eager import eager_with
 from ..cues import Cue
 from ..separators import OnlineAuxIVA, OnlineSeparator
 from ..separators.online.state import FORMAT, check_kind, check_state
@@ -50,7 +50,20 @@ class StreamingFrontEnd(nn.Module):
         """In samples: output n is returned by the time that input n + latency has been given."""
         return self.stft.n_fft - 1
 
-    @eager
+    def sizes(
+        self, chunk: Tensor, state: StreamState | None = None, cue: Cue | None = None
+    ) -> dict[str, int]:
+        """Those of the results of `forward` that vary, for the compiler."""
+        shared = self.stft.n_fft - self.stft.hop
+        pending, lead_in = (
+            (shared,) * 2 if state is None else (state.pending.shape[2], state.lead_in)
+        )
+        total = pending + chunk.shape[2]
+        done = (total - shared) // self.stft.hop * self.stft.hop
+        dropped = min(done, lead_in)
+        return {".0": done - dropped, ".1.lead_in": lead_in - dropped, ".1.pending": total - done}
+
+    @eager_with(sizes)
     def forward(
         self, chunk: Tensor, state: StreamState | None = None, cue: Cue | None = None
     ) -> tuple[Tensor, StreamState]:
@@ -72,7 +85,8 @@ class StreamingFrontEnd(nn.Module):
             status = joined(status, state.separator.status)
             outputs.append(y)
         y = torch.cat(outputs, 2) if len(outputs) > 1 else y
-        return y.to(chunk.dtype), state._replace(dtype=chunk.dtype, status=status)
+        dtype = None if torch.compiler.is_exporting() else chunk.dtype
+        return y.to(chunk.dtype), state._replace(dtype=dtype, status=status)
 
     def flush(self, state: StreamState) -> Tensor:
         """The output that is still owed, taking the input to end here. The state stays usable."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
 
 from ..._util.trees import map_tensors
 
@@ -73,8 +74,10 @@ def check_kind(kept: Tensor, given: Tensor) -> None:
 
 
 def loadable(*kinds: type) -> None:
-    """Let `torch.load(weights_only=True)` build these. Stored states name their modules."""
+    """Let `torch.load(weights_only=True)` and `torch.export.load` build these, by their names."""
     torch.serialization.add_safe_globals([*kinds])
+    for kind in kinds:
+        _register_namedtuple(kind, serialized_type_name=f"{kind.__module__}.{kind.__name__}")
 
 
 loadable(Memory, OnlineState)
