@@ -82,7 +82,7 @@ def test_an_online_separator_for_any_batch_and_length_with_gradients():
     few = X[:2, ..., :5].clone().requires_grad_()
     before = online(few)[1].detach()
     sizes.add((X, state)), sizes.add((few, before))
-    step = stored(export(online, (X, state), dynamic_shapes=sizes))
+    step = export(online, (X, state), dynamic_shapes=sizes).module()
     torch.testing.assert_close(step(few, before), online(few, before))
     grads = (torch.autograd.grad(f(few, before)[0].abs().sum(), few)[0] for f in (step, online))
     assert_close(*grads, 1e-6)

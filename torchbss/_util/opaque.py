@@ -198,7 +198,7 @@ def _try_out(call: Call, tensors: list[Tensor], numbers: list) -> None:
             guard_scalar(size)
 
 
-def _hint(size: Any) -> int:
+def _hint(size: Any) -> Any:
     """Its value in the call that is being compiled, without fixing it."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 

@@ -4,7 +4,7 @@ Dynamo can trace both directions, and an outline is a constant to it.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -46,11 +46,12 @@ def _form_of(value: Any) -> tuple[str, dict]:
         return "dict", value
     if value is None or isinstance(value, (str, torch.dtype)):
         return "constant", {}
-    if hasattr(type(value), "__match_args__"):  # a named tuple, a data class or a cue
-        parts = {name: getattr(value, name) for name in type(value).__match_args__}
-        return "fields" if isinstance(value, tuple) else "object", parts
-    if isinstance(value, (tuple, list)):
+    if type(value) in (tuple, list):
         return "sequence", dict(enumerate(value))
+    if isinstance(value, tuple):
+        return "fields", {name: getattr(value, name) for name in cast(Any, value)._fields}
+    if hasattr(value, "__match_args__"):  # a data class or a cue
+        return "object", {name: getattr(value, name) for name in value.__match_args__}
     raise TypeError(f"a call that is compiled whole cannot take or give a {type(value).__name__}")
 
 
