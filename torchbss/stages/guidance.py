@@ -52,7 +52,7 @@ def _on_grid(values: Tensor, name: str, X: Tensor, **freq: int) -> Tensor:
     values = values.to(X.device, X.dtype.to_real())
     size, frames = values.shape[-1], X.shape[3]
     if 0 < size <= frames <= size + 1 and (is_compiling() or size < frames):
-        values = values[..., torch.arange(frames, device=X.device).clamp_max(size - 1)]
+        values = values.index_select(-1, torch.arange(frames, device=X.device).clamp_max(size - 1))
     talker = {"talker": values.shape[1]} if values.ndim > 2 + len(freq) else {}
     values = check_broadcast(values, name, batch=X.shape[0], **talker, **freq, frame=X.shape[3])
     return values if talker else values[:, None]
