@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._util.checks import check_choice
+from .._util.eager import eager
 from .frames import Frames, cleared, valid
 from .library import Launcher
 from .memory import empty
@@ -22,6 +23,7 @@ KERNEL_MICS = range(2, 33)
 TRACED_MICS = 16  # A traced kernel unrolls its matrices.
 
 _chosen = "auto"
+_numba_failed = False
 
 
 @contextmanager
@@ -47,7 +49,24 @@ def backend_for(device: torch.device, dtype: torch.dtype, mics: int, traced: boo
         return _chosen
     if device.type == "cuda" and _triton_runs_on(device):
         return "triton"
-    return "numba" if device.type == "cpu" else "torch"
+    return "numba" if device.type == "cpu" and _numba_runs(traced) else "torch"
+
+
+@eager
+@cache
+def _numba_runs(traced: bool) -> bool:
+    """Passes need all of Numba, and `traced` steps only its LLVM, which starts sooner."""
+    global _numba_failed
+    if _numba_failed:
+        return False
+    try:
+        probe = import_module(".cpu.probe", __package__)
+        (probe.try_llvm if traced else probe.try_numba)()
+    except Exception as error:
+        _numba_failed = True
+        _warn_of("Numba", error)
+        return False
+    return True
 
 
 @cache
@@ -57,9 +76,13 @@ def _triton_runs_on(device: torch.device) -> bool:
     try:  # Starting the driver builds a C extension, so it needs a compiler and Python's headers.
         import_module("triton").runtime.driver.active.get_current_target()
     except Exception as error:
-        warnings.warn(f"Triton cannot start, so torchbss uses plain torch: {error}", stacklevel=1)
+        _warn_of("Triton", error)
         return False
     return True
+
+
+def _warn_of(compiler: str, error: Exception) -> None:
+    warnings.warn(f"{compiler} cannot start, so torchbss uses plain torch: {error}", stacklevel=1)
 
 
 def lay_out(X: Tensor, lengths: Tensor) -> Frames:

@@ -1,0 +1,46 @@
+"""What takes over where a machine lacks something."""
+
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+import torch
+from common import mixture
+
+from torchbss import AuxIVA, OnlineNGIVA, ops
+from torchbss.ops.cpu import kernels, machine
+
+
+def test_without_numba_there_is_one_warning_and_the_torch_form():
+    code = (
+        "import sys, warnings; sys.modules['numba'] = None; import torch, torchbss\n"
+        "X = torch.randn(1, 5, 2, 30, dtype=torch.cfloat); warnings.simplefilter('always')\n"
+        "for separator in torchbss.OnlineNGIVA(), torchbss.AuxIVA(2):\n"
+        "    Y = separator(X)[0]\n"
+        "    with torchbss.ops.backend('torch'): assert torch.equal(Y, separator(X)[0])"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Warning: Numba cannot start") == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "separator"),
+    [(kernels, "correlate", AuxIVA(2)), (machine, "loaded", OnlineNGIVA())],
+    ids=["numba", "llvm"],
+)
+def test_where_nothing_compiles_the_torch_form_takes_over(owner, name, separator, monkeypatch):
+    def fail(*_):
+        raise OSError("no executable memory")
+
+    monkeypatch.setattr(owner, name, fail)
+    monkeypatch.setattr(ops, "_numba_failed", False)
+    monkeypatch.setattr(ops, "_numba_runs", cache(ops._numba_runs.__wrapped__.__wrapped__))
+    X = mixture(dtype=torch.cfloat)
+    with pytest.warns(UserWarning, match="Numba cannot start.*no executable memory") as caught:
+        first, second = separator(X)[0], separator(X)[0]
+    assert len(caught) == 1
+    with ops.backend("torch"):
+        assert torch.equal(first, separator(X)[0])
+    assert torch.equal(first, second)
