@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from .._util.cache import fitting
 from .._util.eager import tracing
+from .._util.fft import irfft
 from .._util.linear import linear
 from ..ops import empty
 
@@ -48,7 +49,7 @@ def overlap_add(segments: Tensor, hop: int, start: Tensor | None = None) -> Tens
 
 
 def segments(Y: Tensor, window: Tensor) -> Tensor:
-    return torch.fft.irfft(Y.permute(0, 2, 3, 1)) * window
+    return irfft(Y.permute(0, 2, 3, 1)) * window
 
 
 def _analyse(window: Tensor, hop: int, wave: Tensor) -> Tensor:
