@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._util.checks import check_wave
+from ._util.fft import irfft
 from .cues import Direction, frequencies
 from .linalg import abs2, inverse_root
 from .stages.stft import STFT, frame_length
@@ -30,7 +31,7 @@ def delay_and_sum(
         cross = (X * X[:, :, reference, None].conj()).sum(3)
         reach = math.ceil(LONGEST_DELAY * sample_rate * STEPS)
         lags = torch.arange(-reach, reach + 1, device=X.device)
-        peaks = torch.fft.irfft(cross * inverse_root(abs2(cross)), STEPS * stft.n_fft, 1)[:, lags]
+        peaks = irfft((cross * inverse_root(abs2(cross))).mT, STEPS * stft.n_fft).mT[:, lags]
         delays = lags[peaks.argmax(1, keepdim=True)] / (STEPS * sample_rate)
         steering = torch.exp(-2j * math.pi * hertz[:, None] * delays)
     else:

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.fft import irfft, rfft
+from torch.fft import rfft
 
 from ._util.checks import Lengths, check_count, check_lengths, check_signal
+from ._util.fft import irfft
 from .linalg import inverse_root
 from .ops import valid
 

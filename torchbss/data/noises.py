@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from .._util.fft import irfft
 from .rooms import convolve
 
 
@@ -68,7 +69,7 @@ def _harmonics(pitch: Tensor, rate: int, dice: Dice) -> Tensor:
     partials = torch.view_as_complex(dice.normal(count + 1, 2))
     partials *= torch.arange(count + 1.0).clamp_min(1) ** -dice.uniform(0, 1.5)
     partials[0] = 0
-    period = torch.fft.irfft(partials, 4096) * 4096
+    period = irfft(partials, 4096) * 4096
     return period[(pitch.double().cumsum(0) * (4096 / rate)).long() % 4096]
 
 

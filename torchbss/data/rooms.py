@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from .._util.fft import irfft
 from ..cues import SPEED_OF_SOUND
 from ..linalg import unit
 
@@ -66,7 +67,7 @@ def convolve(signal: Tensor, response: Tensor) -> Tensor:
     size = len(signal) + response.shape[-1]
     size += -size % (1 << max(size.bit_length() - 4, 0))  # a size with small factors
     spectrum = torch.fft.rfft(signal, size) * torch.fft.rfft(response, size)
-    return torch.fft.irfft(spectrum, size)[..., : len(signal)]
+    return irfft(spectrum, size)[..., : len(signal)]
 
 
 @cache

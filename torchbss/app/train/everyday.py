@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fft import irfft, rfft
+from torch.fft import rfft
 
 from ..._util.checks import MAX_MICS, check_count, check_range
+from ..._util.fft import irfft
 from ...cues import SPEED_OF_SOUND
 from ...data import noises
 from ...data.noises import Dice

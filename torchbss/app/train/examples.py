@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._util.checks import check_count, check_span
+from ..._util.fft import irfft
 from ...data import scenes
 from ...data.resampling import resample
 from ...data.utterance import Reader, Utterance
@@ -156,7 +157,7 @@ class Simulation:
             needed = round(speed * samples / 256) * 256 or samples  # a quick size to transform
             start = chance.randrange(len(wave) - needed + 1 if len(wave) >= needed else len(wave))
             wave = wave[(start + torch.arange(needed)) % len(wave)]
-        return wave if len(wave) == samples else torch.fft.irfft(torch.fft.rfft(wave), samples)
+        return wave if len(wave) == samples else irfft(torch.fft.rfft(wave), samples)
 
 
 def _drawn(sources: Sequence[Source], count: int, chance: random.Random) -> list[Source]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._util.fft import irfft
 from ...linalg import TINY, abs2, dot, unit
 from ..stft import STFT, frame_length
 
@@ -81,9 +82,7 @@ def rough_offset(first: Tensor, second: Tensor, rate: float) -> int:
     size = _fft_size(frames + reach)
     cross = (torch.fft.rfft(second, size) * torch.fft.rfft(first, size).conj()).sum(0)
     lags = torch.arange(-reach, reach + 1)
-    return hop * int(
-        lags[(torch.fft.irfft(cross, size)[lags] / (frames - lags.abs()).sqrt()).argmax()]
-    )
+    return hop * int(lags[(irfft(cross, size)[lags] / (frames - lags.abs()).sqrt()).argmax()])
 
 
 def compare(first: Tensor, second: Tensor, shift: int, rate: float) -> Comparison:
