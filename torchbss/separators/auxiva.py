@@ -4,20 +4,24 @@ Each iteration takes every source's weighted covariance Vₖ = mean(gₖ x xᴴ)
 updates of `functional.updates`, which has the equations.
 """
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from .._util.checks import check_choice, check_count, check_sources
 from ..functional.updates import white_ip, white_ip2, white_iss
 from ..linalg import abs2, dot, inverse_root, norm2, unit
 from ..priors import Gauss
-from ..rules import Rate, RuleState
+from ..rules import Rate
 from ..stages.base import Choice
 from ..stages.mixture import Mixture
 from ..stages.start import decorrelated_start, sorted_rows
+from .alignment import aligned
 from .base import Separator
 from .loop import Iteration, repeated
 
 UPDATES = {"ip": white_ip, "ip2": white_ip2, "iss": white_iss}
+ALIGNED_AFTER = 4, 8, 16, 32  # iterations
 
 
 class AuxIVA(Separator):
@@ -67,11 +71,14 @@ class AuxIVA(Separator):
         start = sorted_rows(rows, norm2(rows) > 0)[:, :, :sources].to(mixture.frames.dtype)
         level = mixture.level.to(start.real.dtype) ** 2
 
-        def step(W: Tensor, memory: RuleState, _: Rate) -> tuple[Tensor, RuleState, Tensor]:
-            new = UPDATES[self.update](W, mixture.inverse_power * mixture.weighting.covariances(W))
+        def step(W: Tensor, memory: Any, _: Rate) -> tuple[Tensor, Any, Tensor]:
+            (done,), weighting = memory or (0,), mixture.weighting
+            if done in ALIGNED_AFTER and not aimed:
+                W = aligned(W, weighting.frames, mixture.level)
+            new = UPDATES[self.update](W, mixture.inverse_power * weighting.covariances(W))
             # Gauss leaves a source's scale free, and every prior expects a mean power of one.
             new = new * inverse_root((level * norm2(new)).mean(1, keepdim=True))
-            return new, memory, new - W
+            return new, (done + 1,), new - W
 
         def in_order(W: Tensor) -> Tensor:
             """By their share in the start's output, which puts a talker in front first."""
