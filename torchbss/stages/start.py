@@ -6,6 +6,8 @@ from torch import Tensor
 
 from ..linalg import TINY, abs2, identity_like, inverse, inverse_root, norm2, orthonormalise
 
+ROUNDING = {8: 1e-8, 16: 2e-13}  # as a share of power, by the bytes of a complex number
+
 
 def distortionless(steering: Tensor) -> Tensor:
     """Delay and sum, aᴴ / ‖a‖², for rows aᴴ. On white data it is the MPDR filter."""
@@ -27,7 +29,7 @@ def decorrelated_start(start: Tensor, steering: Tensor, colour: Tensor) -> Tenso
     rows = torch.cat([start, blocking], 2)
     # A row is dropped when no more than rounding is left of the channels that it combines.
     terms = abs2(rows.detach()) @ abs2(colour.detach()).sum(3, keepdim=True)
-    rows = orthonormalise(rows @ colour, 1e3 * torch.finfo(a.dtype).eps * terms)
+    rows = orthonormalise(rows @ colour, ROUNDING[a.itemsize] * terms)
     return rows if talkers == 1 else sorted_rows(rows, norm2(rows) > 0)[:, :, : len(eye)]
 
 
