@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ._util.branches import violated
 from ._util.checks import check_broadcast, check_range
-from .linalg import unit
+from .linalg import precise, unit
 
 __all__ = ["Activity", "Direction", "Mask", "Turn"]
 
@@ -199,7 +199,7 @@ def steering_of(cue: object, X: Tensor, sample_rate: float | None) -> Tensor:
     elif not cue.isfinite().all():
         raise ValueError("the cue's steering vector holds NaN or infinity")
     else:
-        vector = cue.to(X.device)
+        vector = cue.to(X.device, precise(X[..., :0]).dtype)  # Not every device has double.
     talker = {"talker": vector.shape[3]} if vector.ndim == 4 else {}
     axes = {"batch": batch, "freq": bins, "mic": mics, **talker}
     vector = check_broadcast(vector, "the cue's steering vector", **axes)
