@@ -6,10 +6,11 @@ from functools import cache
 
 import pytest
 import torch
-from common import mixture
+from common import assert_close, mixture
 
 from torchbss import AuxIVA, OnlineNGIVA, ops
 from torchbss.ops.cpu import kernels, machine
+from torchbss.stages.start import decorrelated_start
 
 
 def test_without_numba_there_is_one_warning_and_the_torch_form():
@@ -44,3 +45,10 @@ def test_where_nothing_compiles_the_torch_form_takes_over(owner, name, separator
     with ops.backend("torch"):
         assert torch.equal(first, separator(X)[0])
     assert torch.equal(first, second)
+
+
+def test_single_precision_drops_only_the_dependent_rows_of_a_start():
+    colour = torch.tensor([[1, 0, 0], [1, 0.01, 0], [1, 0, 0j]]).view(1, 1, 3, 3)
+    ones = torch.ones(1, 1, 1, 3, dtype=torch.cfloat)
+    rows = decorrelated_start(ones / 3, ones, colour)[0, 0]
+    assert_close(rows @ rows.mH, torch.diag(torch.tensor([1.0, 1, 0])), 1e-4)
