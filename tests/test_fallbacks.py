@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from functools import cache
 
 import pytest
 import torch
@@ -36,8 +35,7 @@ def test_where_nothing_compiles_the_torch_form_takes_over(owner, name, separator
         raise OSError("no executable memory")
 
     monkeypatch.setattr(owner, name, fail)
-    monkeypatch.setattr(ops, "_numba_failed", False)
-    monkeypatch.setattr(ops, "_numba_runs", cache(ops._numba_runs.__wrapped__.__wrapped__))
+    monkeypatch.setattr(ops, "_numba_works", {})
     X = mixture(dtype=torch.cfloat)
     with pytest.warns(UserWarning, match="Numba cannot start.*no executable memory") as caught:
         first, second = separator(X)[0], separator(X)[0]
@@ -45,6 +43,15 @@ def test_where_nothing_compiles_the_torch_form_takes_over(owner, name, separator
     with ops.backend("torch"):
         assert torch.equal(first, separator(X)[0])
     assert torch.equal(first, second)
+
+
+def test_the_first_choice_of_a_backend_breaks_no_compiled_graph(monkeypatch):
+    def doubled_on_kernels(X):
+        return X * (1 + (ops.backend_for(X.device, X.dtype, 2, traced=True) == "numba"))
+
+    monkeypatch.setattr(ops, "_numba_works", {})
+    X = mixture(dtype=torch.cfloat)
+    assert torch.equal(torch.compile(doubled_on_kernels, backend="eager", fullgraph=True)(X), 2 * X)
 
 
 def test_single_precision_drops_only_the_dependent_rows_of_a_start():

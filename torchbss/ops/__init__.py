@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from .._util.checks import check_choice
-from .._util.eager import eager
 from .frames import Frames, cleared, valid
 from .library import Launcher
 from .memory import empty
@@ -23,7 +22,7 @@ KERNEL_MICS = range(2, 33)
 TRACED_MICS = 16  # A traced kernel unrolls its matrices.
 
 _chosen = "auto"
-_numba_failed = False
+_numba_works: dict[bool, bool] = {}  # by `traced`
 
 
 @contextmanager
@@ -52,21 +51,21 @@ def backend_for(device: torch.device, dtype: torch.dtype, mics: int, traced: boo
     return "numba" if device.type == "cpu" and _numba_runs(traced) else "torch"
 
 
-@eager
-@cache
 def _numba_runs(traced: bool) -> bool:
     """Passes need all of Numba, and `traced` steps only its LLVM, which starts sooner."""
-    global _numba_failed
-    if _numba_failed:
-        return False
-    try:
-        probe = import_module(".cpu.probe", __package__)
-        (probe.try_llvm if traced else probe.try_numba)()
-    except Exception as error:
-        _numba_failed = True
-        _warn_of("Numba", error)
-        return False
-    return True
+    if traced not in _numba_works and all(_numba_works.values()):  # One failure settles both.
+        try:
+            probe = import_module(".cpu.probe", __package__)
+            (probe.try_llvm if traced else probe.try_numba)()
+            _numba_works[traced] = True
+        except Exception as error:
+            _numba_works[traced] = False
+            _warn_of("Numba", error)
+    return _numba_works.get(traced, False)
+
+
+# `torch.compiler.assume_constant_result`, without its second of imports.
+vars(_numba_runs)["_dynamo_marked_constant"] = True
 
 
 @cache
