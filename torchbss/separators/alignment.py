@@ -33,7 +33,7 @@ def aligned(W: Tensor, frames: Frames, level: Tensor) -> Tensor:
     cut, first, second = best // sources**2 * width, best // sources % sources, best % sources
     own = torch.arange(sources, device=W.device)[:, None]
     order = torch.where(own == first, second, torch.where(own == second, first, own))
-    swapped = W.take_along_dim(order, 2)
+    swapped = W.gather(2, order.expand_as(W))
     smaller_side = (torch.arange(bins, device=W.device)[:, None, None] < cut) == (2 * cut < bins)
     both_live = ((norm2(rows) > 0) == (norm2(swapped.detach()) > 0)).all(2, keepdim=True)
     return torch.where(smaller_side & both_live, swapped, W)

@@ -44,4 +44,5 @@ def fourier_start(steering: Tensor) -> Tensor:
 
 def sorted_rows(rows: Tensor, keys: Tensor) -> Tensor:
     """Largest key first."""
-    return rows.take_along_dim(keys.float().argsort(dim=2, descending=True, stable=True), 2)
+    order = keys.float().argsort(dim=2, descending=True, stable=True)
+    return rows.gather(2, order.expand_as(rows))  # `take_along_dim` would fix an export's batch.
