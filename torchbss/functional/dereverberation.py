@@ -19,8 +19,9 @@ from .._util.checks import (
     check_weights,
 )
 from .._util.eager import eager
-from ..linalg import cholesky, diagonal, identity_like, inverse, inverse_root, precise
+from ..linalg import diagonal, identity_like, inverse, inverse_root, precise
 from ..ops import backend_for, cleared, lay_out
+from ..ops.matrices import cholesky
 from ..ops.whole import define_whole
 
 DEPENDENT = 1e-10  # A channel that adds less than this part of the power predicts nothing.
