@@ -27,6 +27,7 @@ from torchbss import (
     FrontEnd,
     Graphed,
     MeetingFrontEnd,
+    OnlineAuxIVA,
     SpeechExtractor,
     Status,
     StreamingFrontEnd,
@@ -36,6 +37,7 @@ from torchbss import (
 from torchbss._util.trees import tensors_in
 from torchbss.cues import Activity, Direction, Mask
 from torchbss.data.resampling import resample
+from torchbss.stages import RemoveOffset
 
 CUDA, LENGTHS = torch.device("cuda:1"), [4000, 3000, 4000, 4000]
 SETUP = Setup(torch.device("standin:0"), "triton", 9, 3, 100)
@@ -101,7 +103,7 @@ def replayed(module, *arguments):
         return module(*arguments), kernels.keys() == {"graph"}
 
 
-@pytest.mark.parametrize(("make", "cue"), [*FRONT_ENDS[:5], (PerBlock, "mask")])
+@pytest.mark.parametrize(("make", "cue"), FRONT_ENDS[1:5])
 def test_a_graph_gives_what_the_front_end_does(make, cue, wave):
     """Nine items of 4000 samples are padded to ten of 4096."""
     front, cue = FrontEnd(make(), 4000, n_fft=64), CUES[cue]()
@@ -152,15 +154,23 @@ def test_a_graph_follows_the_clocks():
     assert expected.clocks is not None
 
 
-def test_a_stage_that_cannot_be_captured_still_runs(wave):
-    class Asking(torch.nn.Module):
-        def forward(self, x):
-            return x / float(x.abs().max())
-
-    graphed = Graphed(FrontEnd(FIVE(1), n_fft=64, remove_offset=Asking()))
+def test_calls_go_on_if_a_capture_fails(wave, monkeypatch):
+    monkeypatch.setattr(RemoveOffset, "forward", lambda _, x: x / float(x.abs().max()))
+    graphed = Graphed(FrontEnd(FIVE(1), n_fft=64))
     with Card(), pytest.warns(UserWarning, match="without CUDA graphs"):
         outputs = [replayed(graphed, wave[:1].to(CUDA))[0].cpu() for _ in range(3)]
     assert torch.equal(outputs[0], outputs[2])
+
+
+def test_what_a_graph_does_not_suit_runs_without_one(wave):
+    own = Graphed(FrontEnd(PerBlock(), n_fft=64))
+    looped = Graphed(StreamingFrontEnd(OnlineAuxIVA(prior=priors.Smoothed()), n_fft=64))
+    with Card() as card, torch.no_grad():
+        x, cue = wave[:1, :, :160].to(CUDA), Mask(torch.rand(33, 11))
+        state = looped(x[..., :64])[1]
+        for _ in range(3):
+            own(x, None, cue), looped(x[..., :16], state)
+            assert not card.kernels["graph"]
 
 
 def test_a_stream_of_graphs_never_waits(wave):
@@ -223,7 +233,7 @@ def test_a_long_recording():
 
 
 @pytest.mark.parametrize(
-    ("separator", "launches"), [(FIVE(), 950), (None, 2300)], ids=["five", "default"]
+    ("separator", "launches"), [(FIVE(), 900), (None, 1550)], ids=["five", "default"]
 )
 def test_a_front_end_keeps_to_its_launches_and_waits(wave, separator, launches):
     for _ in range(2):  # The first call uploads the weights.

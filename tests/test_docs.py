@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         ("docs/extending.md", "gains"),
         ("docs/stages.md", "piece"),
         ("docs/functional.md", "Y"),
+        ("docs/gpu.md", "speech"),
         ("docs/meetings.md", "talkers"),
     ],
 )

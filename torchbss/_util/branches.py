@@ -20,10 +20,12 @@ class Forecast:
     Attributes:
         doubts: For each no that could not be checked, whether it was wrong, on the device.
         missed: The other sites at which the host found that the answer was yes.
+        declined: Whether the call did work that `decline_graph` marks.
     """
 
     def __init__(self, taken: Set[Site]) -> None:
         self.taken, self.doubts, self.missed = taken, list[Tensor](), set[Site]()
+        self.declined = False
 
     @contextmanager
     def answering(self) -> Iterator["Forecast"]:
@@ -45,6 +47,12 @@ class Forecast:
 
 
 _forecast = ContextVar[Forecast | None]("forecast", default=None)
+
+
+def decline_graph() -> None:
+    """Say that the call in progress is better left out of a graph."""
+    if not torch.compiler.is_compiling() and (forecast := _forecast.get()):
+        forecast.declined = True
 
 
 def capturing(like: Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._util.branches import maybe, unreadable
+from .._util.branches import decline_graph, maybe, unreadable
 from .._util.cache import fitting, groups
 from .._util.checks import (
     Lengths,
@@ -146,7 +146,8 @@ def _accurately(
     unsure = ~(error < tolerance)
     if precise(X[..., :0]).dtype == X.dtype or not maybe(unsure):
         return results
-    if unreadable(unsure) or not unsure.any():  # Then `maybe` said yes without looking.
+    decline_graph()  # It would do every bin again.
+    if unreadable(unsure):
         bins = torch.arange(X.shape[1], device=X.device)
     else:
         bins = unsure.flatten(0, 2).any(0).nonzero()[:, 0]

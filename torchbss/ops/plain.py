@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
+from .._util.branches import decline_graph
 from .._util.eager import tracked
 from ..linalg import abs2, diagonal, pack_hermitian, precise
 
@@ -100,6 +101,7 @@ def regress(weight: Tensor, ridge: Tensor, lags: Sequence[int], _: None, x: Tens
 
 def ridge_solve(R: Tensor, B: Tensor, ridge: Tensor) -> Tensor:
     """The solve of `regress`. Only R's lower triangle is read."""
+    decline_graph()  # Some of the libraries behind these solves wait for the device.
     rounding = ROUNDING[ridge.itemsize] * diagonal(R).detach()
     raised = precise(R) + (rounding + ridge + (rounding + ridge == 0)).diag_embed()
     L = torch.linalg.cholesky_ex(raised)[0]

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
-from .._util.branches import maybe
+from .._util.branches import maybe, unreadable
 from ..linalg import abs2
 from ..ops import Frames, backend, chosen_backend
 from ..priors.weighting import State, Weighting
@@ -92,7 +91,7 @@ def iterate(
 
     zeros = iteration.start.real.new_zeros(iteration.start.shape[0])
     now = Progress(iteration.start, iteration.memory, zeros.bool(), zeros.long(), zeros)
-    training, state = training and not is_compiling(), weighting.state
+    training, state = training and not unreadable(zeros), weighting.state
     size = SEGMENT if training else POLL if tol is not None else max(len(rates), 1)
     for first in range(0, len(rates), size):
         segment = partial(advance, now, rates[first : first + size])

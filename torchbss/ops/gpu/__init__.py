@@ -54,7 +54,8 @@ def eigenvector(
 def _tiled(kernel: Any, count: int, size: int, *tensors: Tensor | None, **others: Any) -> None:
     room = next_power_of_2(size)
     group = max(TILED // room**2, 1)
-    tile = {"GROUP": group, "SIZE": room, "num_warps": min(group * room**2 // TILED, 16)}
+    warps = min(group * room**2 // TILED, 16)
+    tile = {"GROUP": group, "SIZE": room, "num_warps": warps, "maxnreg": min(2048 // warps, 255)}
     launch(kernel, cdiv(count, group), *tensors, count, size, **tile, **others)
 
 

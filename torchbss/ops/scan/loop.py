@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..._util.branches import decline_graph
 from ..._util.eager import tracked
 
 # (state, frame, *settings) to (state, output). A frame is (batch, freq, channel, 1).
@@ -28,6 +29,7 @@ def loop(
             outputs.append(y)
         return after, torch.cat(outputs, 3)
 
+    decline_graph()  # A step may upload its constants.
     outputs = []
     for piece in X.split(segment_length(X), 3):
         if tracked(X, *state, *settings):
