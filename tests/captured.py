@@ -9,9 +9,11 @@ from card import Card, Graph
 from common import assert_close, humming, mixture, talkers
 
 from torchbss import FIVE, GEV, MVDR, NGIVA, OGIVE, WPE, FrontEnd, ops, priors
+from torchbss._util import constants
 from torchbss._util.branches import Forecast
 from torchbss.cues import Activity, Direction, Mask
 from torchbss.functional import wpe
+from torchbss.ops import gpu
 
 CARD = torch.device("standin:0")
 CUES = {
@@ -66,6 +68,14 @@ def test_a_front_end_needs_no_host(make, cue, training):
         assert_close(found, expected, 1e-3)
 
 
+def test_branches_that_no_earlier_call_took_need_no_host():
+    """Screening has kernels and constants of its own."""
+    (wave,) = on_card(talkers(1, mics=3, count=1, rate=1000) + 0.01 * torch.randn(1, 3, 1000))
+    front = FrontEnd(None, 4000, n_fft=64)
+    with mock.patch.object(gpu, "constant", constants.kept(constants.constant.__wrapped__)):
+        assert_close(*captured(lambda: [front(wave)])[0], 1e-3)
+
+
 def test_a_prior_for_one_length_needs_no_host():
     (X,) = on_card(mixture(2, 9, 2).cfloat())
     assert_close(*captured(lambda: [FIVE(1, prior=priors.Smoothed(1), screen=False)(X)])[0], 1e-4)
@@ -85,9 +95,8 @@ def test_dereverberation_needs_no_host_and_keeps_its_precision():
 def test_dereverberation_asks_before_it_uses_double_precision():
     X = mixture(2, 5, 2, 60).cfloat()
     with Forecast(set()).answering() as forecast:
-        expected = wpe(X, taps=2)
+        wpe(X, taps=2)
         assert not forecast.missed
         wpe(humming(), taps=2)
     assert len(forecast.missed) == 1
-    with Forecast(forecast.missed).answering():
-        assert torch.equal(wpe(X, taps=2), expected)
+    assert forecast.declined

@@ -145,7 +145,10 @@ def test_every_operator_passes_opcheck(backend):
     names = {operator.name().removeprefix("torchbss::") for operator in calls.seen}
     unused = {"power_law_adjoint", "project_", "regress", "project_past", "correlate_past"}
     unused = unused if backend == "triton" else set()
-    assert names >= {*PASSES, "each_bin"} - unused
+    assert (
+        names
+        >= {*PASSES, "cholesky", "eigenvector" if backend == "triton" else "each_bin"} - unused
+    )
     assert ("scan" in names) == (backend == "numba")
     for operator, arguments in calls.seen.items():
         if operator.name().removeprefix("torchbss::") in DIFFERENTIABLE:

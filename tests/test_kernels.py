@@ -309,7 +309,7 @@ def test_an_iteration_never_waits_for_the_device(name, training, monkeypatch):
                 y.abs().sum().backward()
         return waits.count + sum(copy.count for copy in copies), len(launches)
 
-    counts(2)  # Kernels are traced once.
+    counts(3), counts(23)  # Kernels are traced once, and step sizes uploaded once.
     (few, launched), (many, more) = counts(3), counts(23)
     assert 0 < few == many
     assert more >= launched + 40
