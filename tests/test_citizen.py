@@ -106,7 +106,8 @@ def test_compiled(case):
 
 def test_in_a_data_loader_worker(case):
     _, module, x, y = case
-    loader = DataLoader([x], None, num_workers=1, collate_fn=lambda x: first(module(x)).detach())
+    workers = {"num_workers": 1, "multiprocessing_context": "fork"}  # Threads are a danger there.
+    loader = DataLoader([x], None, collate_fn=lambda x: first(module(x)).detach(), **workers)
     assert_close(next(iter(loader)), y, 1e-3)
 
 

@@ -256,8 +256,8 @@ def test_a_separator_sees_the_cue_of_its_own_items(cue, monkeypatch):
 )
 def test_output_k_is_the_cues_talker_k(separator, by, order):
     loudness = torch.rand(3, 60).repeat_interleave(10, 1) ** 4
-    sources = torch.randn(1, 20, 3, 600, dtype=torch.cfloat) * loudness
-    mixing = torch.randn(1, 20, 3, 3, dtype=torch.cfloat) / 2 + torch.eye(3)
+    sources = torch.randn(1, 48, 3, 600, dtype=torch.cfloat) * loudness
+    mixing = torch.randn(1, 48, 3, 3, dtype=torch.cfloat) / 2 + torch.eye(3)
     mixing[:, :, 0], powers = 1, sources.abs().square()
     cue = {
         "mask": Mask((powers / powers.sum(2, keepdim=True)).transpose(1, 2)[:, order]),
@@ -352,10 +352,9 @@ def _short_scene():
     return (target + noise)[None, :3, :16000]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize(
     "wrap",
-    [lambda m: m, torch.jit.script, nn.DataParallel, partial(torch.compile, backend="eager")],
+    [lambda m: m, nn.DataParallel, partial(torch.compile, backend="eager")],
 )
 def test_a_stage_keeps_its_own_defaults_however_it_is_wrapped(wrap):
     wave = _short_scene()

@@ -6,7 +6,7 @@ A cue may describe several talkers, on an axis of their own. Output k is then ta
 import math
 from collections.abc import Sequence
 from copy import copy
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -123,7 +123,7 @@ class Mask:
             raise ValueError(f"the noise's mask must have the talker's shape, {(*values.shape,)}")
 
 
-Cue: TypeAlias = Direction | Tensor | Activity | Mask
+Cue = Direction | Tensor | Activity | Mask
 
 
 def _shares(values: Tensor | Sequence, name: str, *axes: str) -> Tensor:

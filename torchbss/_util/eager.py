@@ -3,18 +3,15 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 # From a call's arguments to the last size, or the value, of some results, by their paths.
 Sizes = Callable[..., dict[str, int]]
 
 
-def eager(
+def eager[**Arguments, Result](
     function: Callable[Arguments, Result], sizes: Sizes | None = None
 ) -> Callable[Arguments, Result]:
     """Keep a function uncompiled: by a graph break, or if there may be none, by `opaque`."""
@@ -32,7 +29,7 @@ def eager(
     return call
 
 
-def eager_with(
+def eager_with[**Arguments, Result](
     sizes: Sizes,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """`eager`, for a function whose output is not as long as its input."""
@@ -51,9 +48,9 @@ def tracked(*values: object) -> bool:
 
 
 def tracing() -> bool:
-    """Whether only plain operations will do: under export, `torch.jit.trace` or `torch.func`."""
+    """Whether only plain operations will do: under export or `torch.func`."""
     transformed = torch._C._are_functorch_transforms_active
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or transformed()
+    return torch.compiler.is_compiling() or transformed()
 
 
 def watched() -> bool:

@@ -212,8 +212,9 @@ def _unobserved(modules: list[nn.Module], device: torch.device) -> Iterator[None
         for module in modules:
             copies = {name: buffer.clone() for name, buffer in module.named_buffers()}
             stack.enter_context(_reparametrize_module(module, copies, True))
-        stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler.is_compiling())
-        torch.compiler._is_compiling_flag = False
+        if torch.compiler.is_compiling():
+            torch._C._remove_obj_from_tls(torch.compiler._IS_COMPILING)
+            stack.callback(torch._C._stash_obj_in_tls, torch.compiler._IS_COMPILING, True)
         yield
 
 

@@ -7,12 +7,17 @@ from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .arguments import parse
-
-if TYPE_CHECKING:
-    from .config import Settings
+lazy from ..data.corpus import is_corpus
+lazy from .config import Settings, load
+lazy from .corpus.command import run
+lazy from .demo import demo
+lazy from .evaluate.command import evaluate
+lazy from .memory import as_memory_error
+lazy from .pipe import pipe
+lazy from .recording import enhance, separate
+lazy from .train.command import train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,8 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     try:
-        from .memory import as_memory_error
-
         with as_memory_error():
             return _run(args) or 0
     except (ValueError, OSError, EOFError, MemoryError) as error:
@@ -33,40 +36,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: Namespace) -> int | None:
-    from .config import load
-
     paths = {key: value for key, value in vars(args).items() if "." in key and value}
     paths |= {"checkpoint": args.checkpoint} if args.checkpoint else {}
     if args.command == "train":
-        from .train.command import train
-
         return train(args.out, args.overrides, paths, args.multirun)
     settings = partial(load, args.overrides, mask=args.mask, steering=args.steering, paths=paths)
     if args.command == "demo":
-        from .demo import demo
-
         demo(args.out, settings())
     elif args.command == "evaluate":
-        from .evaluate.command import evaluate
-
         return evaluate(args, settings("evaluate"))
     elif args.command == "separate" and _is_pipe(args):
-        from .pipe import pipe
-
         pipe(args.rate, args.channels, args.encoding or "s16le", settings("pipe"))
     else:
         return _run_on_files(args, settings(args.command))
     return None
 
 
-def _run_on_files(args: Namespace, settings: "Settings") -> int | None:
-    from ..data.corpus import is_corpus
-    from .recording import enhance, separate
-
+def _run_on_files(args: Namespace, settings: Settings) -> int | None:
     source, destination, target = Path(args.input), Path(args.output), getattr(args, "target", None)
     if args.rttm or is_corpus(source):
-        from .corpus.command import run
-
         if target is not None:
             raise ValueError("--target is for one recording")
         return run(args.command, source, destination, args.rttm, settings, args.channel_pattern)

@@ -1,7 +1,12 @@
-"""Who starts a job's processes: SLURM, or Lightning."""
+"""Who starts a job's processes: SLURM or Lightning, and how each starts its workers."""
 
+import multiprocessing
 import os
+import sys
 from typing import Any
+
+# A forked worker has torch and the kernels loaded already, which saves seconds.
+WORKERS = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
 
 
 def plugins(devices: object, nodes: int) -> list[Any]:

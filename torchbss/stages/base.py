@@ -1,6 +1,6 @@
 """How a stage is chosen and called. Any module can be one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from inspect import signature
 from itertools import takewhile
@@ -40,9 +40,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def call(stage: nn.Module, *arguments: Any) -> Any:
     """Call a module with as many of the arguments as its `forward` asks for."""
     forward: Any = unwrapped(stage).forward
-    if hasattr(forward, "schema"):  # TorchScript's
-        count = _asked_for(a.default_value for a in forward.schema.arguments[1:])
-        return stage(*arguments[:count])
     return stage(*arguments[: _most_arguments(getattr(forward, "__func__", None))])
 
 
@@ -67,9 +64,5 @@ def _most_arguments(method: Callable | None) -> int | None:
     if not found or any(p.kind is p.VAR_POSITIONAL for p in found):
         return None
     positional = (p for p in found if p.kind.name.startswith("POSITIONAL"))
-    return _asked_for(None if p.default is p.empty else p.default for p in positional)
-
-
-def _asked_for(defaults: Iterable[object]) -> int:
-    """An argument with a default other than None is a setting of the module's own."""
-    return len([*takewhile(lambda default: default is None, defaults)])
+    # An argument with a default other than None is a setting of the module's own.
+    return len([*takewhile(lambda p: p.default is p.empty or p.default is None, positional)])

@@ -1,7 +1,6 @@
 """What was unusual about an item or a stream."""
 
 from enum import IntFlag
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -38,9 +37,7 @@ class Status(IntFlag):
 
 QUIET = Status.SILENT | Status.NO_SPEECH  # the status of nothing at all
 
-Flags = TypeVar("Flags", Status, Tensor)
 
-
-def joined(first: Flags, then: Flags) -> Flags:
+def joined[Flags: (Status, Tensor)](first: Flags, then: Flags) -> Flags:
     """The status of two stretches together: the flags of either, but silence only of both."""
     return ((first ^ QUIET) | (then ^ QUIET)) ^ QUIET

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,8 +14,6 @@ from ..ops import valid
 from . import fourier
 
 MOST_SAMPLES = 1 << 18  # in a frame
-
-Count = TypeVar("Count", int, Tensor)
 
 
 def frame_length(seconds: float, sample_rate: float, exact: bool = False) -> int:
@@ -45,7 +42,7 @@ class STFT:
         n_fft = default if n_fft is None else check_count(n_fft, "n_fft")
         return cls(n_fft, max(n_fft // 4, 1) if hop is None else hop)
 
-    def frames(self, samples: Count) -> Count:
+    def frames[Count: (int, Tensor)](self, samples: Count) -> Count:
         """The number of frames for a length: enough that the last sample lies between centres."""
         return (samples + self.hop - 1) // self.hop + 1
 

@@ -22,6 +22,7 @@ import torch
 
 from ...data.journal import Record
 from ...data.sources import forget_made
+from ..cluster import WORKERS
 from .batches import Job, Task
 
 KEEP_FREED_MEMORY = {-3: 32 << 20, -1: 128 << 20}  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
@@ -45,7 +46,7 @@ def run(
             job.engine.turn = threading.Lock()
             yield from _share(futures.ThreadPoolExecutor(workers), job, batches, workers)
         else:
-            pool = futures.ProcessPoolExecutor(workers, initializer=_start, initargs=(job,))
+            pool = futures.ProcessPoolExecutor(workers, WORKERS, _start, (job,))
             yield from _share(pool, _work, batches, workers)
 
 

@@ -17,6 +17,7 @@ from ...data.corpus import open_corpus, paired
 from ...data.corpus.base import digest
 from ...data.scenes import SPEECH, TABLET, Stage
 from ...data.utterance import UNEVEN, Reader, Utterance
+from ..cluster import WORKERS
 from .everyday import Everyday
 from .examples import LONGEST, Mixtures, Simulation, Source, collate
 
@@ -120,6 +121,7 @@ class TrainingData(LightningDataModule):
             batch_sampler=batches[self.trainer.global_rank :: self.trainer.world_size],
             collate_fn=None if is_everyday else collate,
             num_workers=self.options["workers"],
+            multiprocessing_context=WORKERS if self.options["workers"] else None,
             pin_memory=self.trainer.strategy.root_device.type == "cuda",
         )
 

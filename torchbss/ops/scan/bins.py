@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -19,10 +19,8 @@ from .program import Program
 FUNCTIONS: dict[str, Callable] = {}  # by the name that the operator knows them by
 GROUP = 144  # The bins of all items are dealt out in groups, so that one kernel serves any size.
 
-Traceable = TypeVar("Traceable", bound=Callable)
 
-
-def each_bin(function: Traceable) -> Traceable:
+def each_bin[Traceable: Callable](function: Traceable) -> Traceable:
     """Run as a kernel a function that treats each bin of each item on its own.
 
     It takes tensors (batch, freq, ...), the first of them complex with a last axis of microphones,

@@ -7,7 +7,7 @@ nothing may tell items or bins apart, and the only link between bins is a sum ov
 
 from collections.abc import Callable, Sequence
 from functools import partial, partialmethod, reduce
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from .graph import Graph, Value
 
-Values: TypeAlias = NDArray[np.int64]
-Operand: TypeAlias = "Symbols | complex"
+type Values = NDArray[np.int64]
+type Operand = Symbols | complex
 
 # The sizes of the batch and freq axes. No other axis has them, so they show where those two go.
 WHOLE = BATCH, FREQ = 1_000_003, 1_000_033
