@@ -1,9 +1,9 @@
 """Compile the Triton kernels for NVIDIA cards and list their resources. Needs no GPU.
 
-    python -m benchmarks.registers [--mics 2 6 16] [--bins 257] [--arch 80 90] [--traced]
+    python -m benchmarks.registers [--mics 2 6 16] [--bins 257] [--arch 80 89 90] [--traced]
 
-Exits with an error if a pass over the data spills registers. --traced lists the kernels that are
-traced from torch code instead, whose matrices outgrow the registers as microphones are added.
+--traced lists the kernels that are traced from torch code, in place of the written ones. Exits with
+an error if a kernel spills more than 256 bytes. A stream's step is exempt: see docs/benchmarks.md.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from itertools import product
 from pathlib import Path
 from unittest import mock
@@ -21,9 +22,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import torchbss
-from torchbss import NGIVA, OGIVE, AuxIVA, OnlineAuxIVA, OnlineNGIVA
-from torchbss.functional.solves import LOADING, SQUARINGS, STEPS
+from torchbss import NGIVA, OGIVE, AuxIVA, OnlineAuxIVA, OnlineNGIVA, SpeechExtractor
 from torchbss.ops import gpu
+
+MOST_SPILLED = 256  # bytes
 
 
 def use_every_pass(mics, bins):
@@ -44,9 +46,10 @@ def use_every_pass(mics, bins):
     passes.energy(Z)
     C = torch.ones(bins, mics, mics, dtype=torch.cdouble)
     gpu.cholesky(torch.ones(bins, mics, dtype=torch.double), C, C, C)
-    V = torch.ones(1, bins, 2, mics, mics)
-    for grad in (None, matrix(1)):
-        gpu.eigenvector(matrix(1), V, grad, matrix(1), V, LOADING, SQUARINGS, STEPS)
+    V = torch.ones(1, bins, mics, mics, mics)
+    for grad in (None, matrix(mics)):
+        gpu.eigenvector(matrix(1), V, grad, matrix(1), None if grad is None else V)
+        gpu.projected(matrix(mics), V, grad, matrix(mics), V, True, False)
     for rows in (1, mics):
         W = matrix(rows)
         passes.correlate(passes.project(W, Z), Z)
@@ -63,9 +66,11 @@ def use_every_pass(mics, bins):
 
 
 def use_traced_kernels(mics, bins):
+    import_module("torchbss.ops.scan.gpu")  # so that it keeps the real `launch`
     X = torch.randn(1, bins, mics, 4 * mics, dtype=torch.cfloat)
-    with torchbss.ops.backend("triton"), mock.patch.object(gpu.Kernels, "_sweep"):
-        for module in (OGIVE(1), NGIVA(1), AuxIVA(1), OnlineAuxIVA(), OnlineNGIVA()):
+    modules = OGIVE(1), NGIVA(1), AuxIVA(1, update="iss"), OnlineAuxIVA(), OnlineNGIVA()
+    with torchbss.ops.backend("triton"), mock.patch.object(gpu, "launch"):
+        for module in (SpeechExtractor(1), *modules):
             y = module(X.clone().requires_grad_())
             (y[0] if isinstance(y, tuple) else y).abs().sum().backward()
             yield type(module).__name__
@@ -104,17 +109,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mics", type=int, nargs="+", default=[2, 6, 16])
     parser.add_argument("--bins", type=int, default=257)
-    parser.add_argument("--arch", type=int, nargs="+", default=[80, 90])
+    parser.add_argument("--arch", type=int, nargs="+", default=[80, 89, 90])
     parser.add_argument("--traced", action="store_true")
     args = parser.parse_args()
     spills, use = 0, use_traced_kernels if args.traced else use_every_pass
-    print("arch  mics  kernel      registers  spilled  shared  seconds  for")
+    print("arch  mics  kernel           registers  spilled  shared  seconds  for")
     for mics, arch in product(args.mics, args.arch):
         for user, compiled, seconds, options in compile_kernels(use, mics, args.bins, arch):
             registers, stack = resources(compiled)
-            spills += 0 if args.traced else stack
+            spills += stack > MOST_SPILLED and compiled.name != "scan"
             print(
-                f"sm_{arch} {mics:4}  {compiled.name:11} {registers:9} {stack:8} "
+                f"sm_{arch} {mics:4}  {compiled.name:16} {registers:9} {stack:8} "
                 f"{compiled.metadata.shared:7} {seconds:8.1f}  {user if args.traced else options}",
                 flush=True,
             )

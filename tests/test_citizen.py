@@ -147,8 +147,7 @@ def test_every_operator_passes_opcheck(backend):
     unused = {"power_law_adjoint", "project_", "regress", "project_past", "correlate_past"}
     unused = unused if backend == "triton" else set()
     assert (
-        names
-        >= {*PASSES, "cholesky", "eigenvector" if backend == "triton" else "each_bin"} - unused
+        names >= {*PASSES, "cholesky", "new_rows" if backend == "triton" else "each_bin"} - unused
     )
     assert ("scan" in names) == (backend == "numba")
     for operator, arguments in calls.seen.items():

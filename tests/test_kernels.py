@@ -6,6 +6,7 @@ Triton runs on the GPU if there is one, and otherwise in its interpreter, on few
 import os
 import subprocess
 import sys
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -30,7 +31,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.gpu.checks import PASSES
 from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, Status, ops, priors
-from torchbss.functional.solves import least_eigenvector
+from torchbss.functional.solves import least_eigenvector, mixing_matrix
+from torchbss.functional.updates import white_ip
 from torchbss.linalg import pack_hermitian, unit
 from torchbss.ops.matrices import cholesky
 from torchbss.priors import Laplace, StudentT
@@ -122,13 +124,33 @@ def test_the_eigenvector_and_its_gradients(size, matrices):
     x = torch.randn(1, 3, matrices, size, 4 * size, dtype=torch.cdouble)
     x[:, 1, :, -1] = 0
     inputs = unit(x[:, :, :1, :, 0]), pack_hermitian(x @ x.mH) / size
+    assert_tiles_agree(least_eigenvector, inputs)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("mics", "sources", "pairs", "inverted"),
+    [(3, 3, True, False), (3, 2, False, True), *[(9, 9, True, True), (32, 5, True, False)] * GPU],
+)
+def test_the_projections_and_their_gradients(mics, sources, pairs, inverted):
+    """One bin lacks a channel, and so a source."""
+    x = torch.randn(1, 3, sources, mics, 4 * mics, dtype=torch.cdouble)
+    W = torch.eye(sources, mics) + x[..., 0] / (2 * mics)
+    x[:, 1, :, -1] = W[:, 1, :, -1] = W[:, 1, -1] = 0
+    inputs = W, pack_hermitian(x @ x.mH) / mics, *[mixing_matrix(W, W)] * inverted
+    assert_tiles_agree(partial(white_ip, pairs=pairs), inputs)
+
+
+def assert_tiles_agree(function, inputs):
+    """With the torch form, which double precision takes."""
     pattern, results = torch.randn_like(inputs[0]), []
-    narrow = inputs[0].to(device_for("triton"), torch.cfloat), inputs[1].to(device_for("triton"))
+    narrow = [t.to(device_for("triton"), torch.cfloat if t.is_complex() else None) for t in inputs]
     for given in (narrow, inputs):
         leaves = [t.clone().requires_grad_() for t in given]
         with ops.backend("triton"):
-            v = least_eigenvector(*leaves)
-        results.append((v, *torch.autograd.grad((v.cpu() * pattern).real.sum(), leaves)))
+            y = function(*leaves)
+        loss = (y.cpu() * pattern).real.sum()
+        results.append((y, *torch.autograd.grad(loss, leaves[-2:])))
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected, 1e-3)
 
@@ -210,25 +232,42 @@ def test_more_microphones_than_the_kernels_take():
     assert_close(OGIVE(3)(X.cfloat()), OGIVE(3)(X), 1e-2)
 
 
-@needs_triton
-def test_triton_kernels_compile_without_spills():
+def compiled(*options):
+    """Each kernel's name, what it is for, and the bytes that it spills."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "benchmarks.registers", "--mics", "2", "--arch", "80", "90"]
+    command = [sys.executable, "-m", "benchmarks.registers", "--mics", "2", *options]
     report = subprocess.check_output(
         command, cwd=Path(__file__).parents[1], env=environment, text=True
     )
-    built = {(line.split()[0], line.split()[2]) for line in report.splitlines()[1:]}
+    return [(row[2], row[7], int(row[4])) for row in map(str.split, report.splitlines()[1:])]
+
+
+@needs_triton
+def test_triton_kernels_compile_without_spills():
     kernels = "correlate", "project", "power", "moment", "spread", "power_law_moment", "finish"
-    kernels += (
-        "correlate_past",
-        "project_past",
-        "solve",
-        "covariances",
-        "energy",
-        "cholesky",
-        "eigenvector",
-    )
-    assert built == {(arch, kernel) for arch in ("sm_80", "sm_90") for kernel in kernels}
+    kernels += "correlate_past", "project_past", "solve", "covariances", "energy", "cholesky"
+    kernels += "eigenvector", "projections", "projections_back"
+    found = {(name, spilled) for name, _, spilled in compiled("--arch", "90")}
+    assert found == {(name, 0) for name in kernels}
+
+
+@needs_triton
+def test_traced_kernels_compile():
+    found = Counter((name, user) for name, user, _ in compiled("--arch", "80", "--traced"))
+    users = [("each_bin", user) for user in ("SpeechExtractor", "OGIVE", "NGIVA", "AuxIVA")]
+    assert all(found[user] >= 2 for user in (*users, ("scan", "OnlineAuxIVA")))  # both directions
+
+
+@needs_triton
+def test_a_gradient_is_spread_over_many_channels():
+    X, W = torch.randn(1, 2, 17, 2, dtype=torch.cdouble), torch.randn(1, 2, 1, 17) + 0j
+
+    def power(X):
+        return ops.lay_out(X, torch.tensor([2], device=X.device)).power(W.to(X), pooled=True)
+
+    expected = gradient(power, X)[1]
+    with ops.backend("triton"):
+        assert_close(gradient(power, X.to(device_for("triton"), torch.cfloat))[1], expected, 1e-4)
 
 
 @needs_gpu

@@ -11,6 +11,7 @@ import torch
 from common import BACKENDS, GPU, ONLINE, assert_close, device_for, mixture, needs_gpu, needs_triton
 
 from torchbss import OnlineAuxIVA, StreamingFrontEnd, ops, rules
+from torchbss.functional.updates import white_iss
 from torchbss.linalg import abs2
 from torchbss.ops.cpu import machine
 from torchbss.ops.scan import cpu, fused, scan
@@ -132,6 +133,19 @@ def test_a_power_law_is_fused_and_any_other_prior_gives_the_same(kind, runs):
     assert not runs
     assert_close(kind(prior=Cubic())(X)[0], looped, 1e-3)
     assert runs
+
+
+@needs_triton
+def test_a_function_of_each_bin_that_would_spill_runs_as_torch(monkeypatch):
+    launched = []
+    monkeypatch.setattr("torchbss.ops.scan.gpu.launch", lambda *a, **_: launched.append(a))
+    for mics, kernels in ((4, 1), (6, 0)):
+        launched.clear()
+        W = torch.eye(mics, dtype=torch.cfloat, device=device_for("triton"))[None, None]
+        with ops.backend("triton"):
+            found = white_iss(W, 4 * W.real.expand(1, 1, mics, -1, -1))
+        assert len(launched) == kernels
+    assert_close(found, W / 2, 1e-4)
 
 
 @needs_triton

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 TINY = 1e-12  # keeps quotients of normalised quantities, and their gradients, finite
+LOADING = 1e-6  # against rounding, relative to a matrix's diagonal
+SQUARINGS, STEPS = 3, 8  # of inverse iteration, which make 64 plain steps
 
 
 def abs2(z: Tensor) -> Tensor:

@@ -3,6 +3,9 @@
 from torch import Tensor
 
 from ..linalg import (
+    LOADING,
+    SQUARINGS,
+    STEPS,
     TINY,
     diagonal,
     dot,
@@ -14,9 +17,6 @@ from ..linalg import (
 )
 from ..ops import matrices
 from ..ops.scan import each_bin
-
-LOADING = 1e-6  # against rounding, relative to a matrix's diagonal
-SQUARINGS, STEPS = 3, 8  # of inverse iteration, which make 64 plain steps
 
 
 def mean_diagonal(A: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def least_eigenvector(v: Tensor, V: Tensor) -> Tensor:
     which is left out if it is the identity.
     """
     if matrices.is_tiled(v):
-        return matrices.eigenvector(v, V, LOADING, SQUARINGS, STEPS)
+        return matrices.eigenvector(v, V)
     return _traced(v, V)
 
 

@@ -4,6 +4,7 @@ All three lower Σₖ wₖᴴVₖwₖ − 2 log|det W|, where Vₖ = mean(gₖ x
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from ..linalg import (
     unit,
     whitening,
 )
+from ..ops import matrices
 from ..ops.scan import each_bin
 from .solves import definite, inverse_iteration, mean_diagonal, mixing_matrix
 
@@ -86,22 +88,31 @@ def _whitened(update: Callable, W: Tensor, V: Tensor, C: Tensor | None) -> Tenso
 # The same on white data with packed covariances, as `Mixture` gives them.
 
 
+def white_ip(W: Tensor, V: Tensor, A: Tensor | None = None, *, pairs: bool = False) -> Tensor:
+    if matrices.is_tiled(W):
+        return matrices.projected(W, V, A, pairs)
+    return (_traced_ip2 if pairs else _traced_ip)(W, V, *() if A is None else (A,))
+
+
+white_ip2 = partial(white_ip, pairs=True)
+
+
 @each_bin
-def white_ip(W: Tensor, V: Tensor, A: Tensor | None = None) -> Tensor:
+def _traced_ip(W: Tensor, V: Tensor, A: Tensor | None = None) -> Tensor:
     return _project_rows(W, V, A, pairs=False)
 
 
 @each_bin
-def white_ip2(W: Tensor, V: Tensor, A: Tensor | None = None) -> Tensor:
+def _traced_ip2(W: Tensor, V: Tensor, A: Tensor | None = None) -> Tensor:
     return _project_rows(W, V, A, pairs=True)
 
 
 @each_bin
 def white_iss(W: Tensor, V: Tensor) -> Tensor:
-    covariances, eye = [definite(V[:, :, n]) for n in range(W.shape[2])], identity_like(W)
+    covariances, eye = definite(V), identity_like(W)
     for k in range(W.shape[2]):
         w, own = W[:, :, k, None], eye[:, k, None]
-        weighted = torch.cat([w @ covariance for covariance in covariances], 2)
+        weighted = (w[:, :, None] @ covariances)[:, :, :, 0]
         scale = (dot(weighted, w).real + TINY**2).rsqrt()
         W = (1 - own) * (W - dot(W, weighted) * scale * scale * w) + own * scale * w
     return W

@@ -21,14 +21,20 @@ def cholesky(C: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def is_tiled(v: Tensor) -> bool:
-    """Whether `eigenvector` takes such rows. The CPU has a traced kernel for them."""
+    """Whether the next two take such rows. The CPU has traced kernels for them."""
     return v.dtype == torch.complex64 and _backend(v) == "triton"
 
 
-def eigenvector(v: Tensor, V: Tensor, loading: float, squarings: int, steps: int) -> Tensor:
-    """As `functional.solves.least_eigenvector`, with these constants."""
+def eigenvector(v: Tensor, V: Tensor) -> Tensor:
+    """As `functional.solves.least_eigenvector`."""
     V = V.expand(*v.shape[:2], -1, -1, -1).float()
-    return _eigenvector(v, V, None, loading, squarings, steps)[0]
+    return _rows("eigenvector", v, V, None, False, False)[0]
+
+
+def projected(W: Tensor, V: Tensor, A: Tensor | None, pairs: bool) -> Tensor:
+    """As `functional.updates.white_ip`."""
+    V, start = V.expand(*W.shape[:2], -1, -1, -1).float(), W if A is None else A.mH
+    return _rows("projected", start, V, None, pairs, A is not None)[0]
 
 
 def _backend(like: Tensor) -> str:
@@ -60,38 +66,40 @@ def _keep_factors(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.save_for_backward(inputs[0], output[1])
 
 
-def _vectors(v: Tensor, V: Tensor, grad: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
-    """The result; or given its gradient, those of v and V."""
-    return v.new_empty(v.shape), V.new_empty(0 if grad is None else V.shape)
+def _new_rows(_: str, W: Tensor, V: Tensor, grad: Tensor | None, *__: object) -> tuple:
+    """The result; or given its gradient, those of W and V."""
+    return W.new_empty(W.shape), V.new_empty(0 if grad is None else V.shape)
 
 
-def _iterate(v: Tensor, V: Tensor, grad: Tensor | None, *constants: float) -> tuple[Tensor, Tensor]:
-    results = _vectors(v, V, grad)
-    given = (t if t is None else t.resolve_conj().contiguous() for t in (v, V, grad))
-    kernels_of("triton", __package__).eigenvector(*given, *results, *constants)
-    return results
+def _update(name: str, W: Tensor, V: Tensor, grad: Tensor | None, *flags: bool) -> tuple:
+    out, dV = _new_rows(name, W, V, grad)
+    given = (t if t is None else t.resolve_conj().contiguous() for t in (W, V, grad))
+    kernels, tensors = kernels_of("triton", __package__), (*given, out, dV if dV.numel() else None)
+    if name == "eigenvector":
+        kernels.eigenvector(*tensors)
+    else:
+        kernels.projected(*tensors, *flags)
+    return out, dV
 
 
 def _keep_inputs(ctx: Any, inputs: tuple, output: tuple) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.constants = inputs[3:]
+    ctx.save_for_backward(*inputs[1:3])
+    ctx.kernel, ctx.flags = inputs[0], inputs[4:]
 
 
-def _iterate_back(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _update_back(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     first_order_only()
-    return *_eigenvector(*ctx.saved_tensors, grad, *ctx.constants), *[None] * 4
+    return None, *_rows(ctx.kernel, *ctx.saved_tensors, grad, *ctx.flags), None, None, None
 
 
 _cholesky = define(
     "cholesky(Tensor C, Tensor floor, str backend) -> (Tensor, Tensor)", _factor, _factors
 )
-_eigenvector = define(
-    "eigenvector(Tensor v, Tensor V, Tensor? grad, float loading, int squarings, int steps)"
+_rows = define(
+    "new_rows(str kernel, Tensor W, Tensor V, Tensor? grad, bool pairs, bool inverted)"
     " -> (Tensor, Tensor)",
-    _iterate,
-    _vectors,
+    _update,
+    _new_rows,
 )
 torch.library.register_autograd(_cholesky, _factor_back, setup_context=_keep_factors, lib=LIBRARY)
-torch.library.register_autograd(
-    _eigenvector, _iterate_back, setup_context=_keep_inputs, lib=LIBRARY
-)
+torch.library.register_autograd(_rows, _update_back, setup_context=_keep_inputs, lib=LIBRARY)

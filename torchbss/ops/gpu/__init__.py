@@ -9,17 +9,17 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ..._util.constants import constant
-from ...linalg import TINY
 from ..frames import valid
 from ..passes import Passes
 from ..plain import ROUNDING, power_law, ridge_solve
-from . import eigen, factor, kernels, ogive, past
+from . import eigen, factor, kernels, ogive, past, projections
 
 WARP = 32
 HELD = 36  # complex numbers per matrix that a thread keeps in registers
 HELD_WIDE = 24  # the same for sums in double precision
 HELD_FUSED = 24  # the same for the fused kernel, which keeps the frame as well
 HELD_PACKED = 144  # real numbers of packed covariances, likewise
+SPREAD = 16  # channels of a gradient that one launch adds to
 PROGRAMS = 1024  # enough to fill a large card
 TILE, SPAN = 6, 8  # rows or columns, and frames, that a thread holds of stacked frames
 WARPS = 4  # in a program that correlates them
@@ -32,7 +32,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
     device = arguments[0].device
     plain = [a.view(torch.int64) if _is_complex64(a) else a for a in arguments]
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        kernel[(programs,)](*plain, **constants)
+        kernel[(programs,)](*plain, **constants, enable_fp_fusion=True)
 
 
 def cholesky(floor: Tensor, *matrices: Tensor) -> None:
@@ -40,15 +40,23 @@ def cholesky(floor: Tensor, *matrices: Tensor) -> None:
     _tiled(factor.cholesky, *floor.shape, floor, *map(torch.view_as_real, matrices))
 
 
-def eigenvector(
-    v: Tensor, V: Tensor, grad: Tensor | None, out: Tensor, dV: Tensor, *constants: float
-) -> None:
+def eigenvector(v: Tensor, V: Tensor, grad: Tensor | None, out: Tensor, dV: Tensor | None) -> None:
     """See `ops.matrices`. All are contiguous."""
-    names = dict(zip(("LOADING", "SQUARINGS", "STEPS"), constants, strict=True), TINY=TINY)
-    tensors = v, V, grad, out, None if grad is None else dV
-    _tiled(
-        eigen.eigenvector, v.shape[:2].numel(), v.shape[3], *tensors, matrices=V.shape[2], **names
-    )
+    sizes = v.shape[:2].numel(), v.shape[3]
+    _tiled(eigen.eigenvector, *sizes, v, V, grad, out, dV, matrices=V.shape[2])
+
+
+def projected(
+    W: Tensor, V: Tensor, grad: Tensor | None, out: Tensor, dV: Tensor | None, *flags: bool
+) -> None:
+    """Likewise."""
+    batch, bins, sources, mics = W.shape
+    settings = dict(zip(("pairs", "inverted"), map(int, flags), strict=True), sources=sources)
+    path = None if grad is None else W.new_empty(batch, bins, sources, sources, mics)
+    _tiled(projections.projections, batch * bins, mics, W, V, out, path, **settings)
+    if grad is not None:
+        tensors = W, V, path, grad, out, dV
+        _tiled(projections.projections_back, batch * bins, mics, *tensors, **settings)
 
 
 def _tiled(kernel: Any, count: int, size: int, *tensors: Tensor | None, **others: Any) -> None:
@@ -149,10 +157,12 @@ class Kernels(Passes):
     def spread(self, A: Tensor, weight: Tensor, W: Tensor, Z: Tensor, total: Tensor) -> None:
         rows, mics = W.shape[2:]
         # One row's worth of registers goes to the frame of `total`.
-        group, pooled = _group(rows, mics, HELD - mics), weight.shape[1] == 1
+        group, columns = _group(rows, mics, HELD - mics), _group(mics, 1, SPREAD)
         for a, g, w in zip(*(part.split(group, 2) for part in (A, weight, W)), strict=True):
-            tensors = _matrices(a), _weights(g), _matrices(w), Z, total
-            self._sweep(kernels.spread, tensors, w.shape[2], mics, group, POOLED=pooled)
+            for part, out in zip(a.split(columns, 3), total.split(columns, 2), strict=True):
+                tensors = _matrices(part), _weights(g), _matrices(w), Z, out
+                flags = {"POOLED": weight.shape[1] == 1, "COLUMNS": part.shape[3]}
+                self._sweep(kernels.spread, tensors, w.shape[2], mics, group, **flags)
 
     def correlate_past(self, Y: Tensor, lags: Sequence[int], Z: Tensor) -> Tensor:
         return self._stacked_sums(Y.contiguous(), None, Y.shape[2], lags, Z).movedim(-1, 1)
@@ -272,7 +282,7 @@ class Kernels(Passes):
         return sums
 
     def _sweep(
-        self, kernel: Any, tensors: tuple, rows: int, mics: int, group: int, **flags: bool
+        self, kernel: Any, tensors: tuple, rows: int, mics: int, group: int, **flags: int
     ) -> None:
         if self.dry:
             return

@@ -209,16 +209,16 @@ def spread(
     A: Tensor, G: Tensor, W: Tensor, Z: Tensor, out: Tensor,
     lengths: Tensor, frames: Tensor, span: Tensor, bins: Tensor, rows: Tensor,
     ROWS: tl.constexpr, MICS: tl.constexpr, BLOCK: tl.constexpr, POOLED: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds to `out`, for at most ROWS rows."""
+    """Adds to so many channels of `out` as A has COLUMNS, for at most ROWS rows."""
     b, _, first, _, f = _place(frames, span, bins, rows, ROWS, BLOCK)
-    offsets = b * rows * MICS * bins + f
-    a = load_matrix(A + offsets, bins, f < bins, rows, ROWS, MICS)
-    w = load_matrix(W + offsets, bins, f < bins, rows, ROWS, MICS)
+    a = load_matrix(A + b * rows * COLUMNS * bins + f, bins, f < bins, rows, ROWS, COLUMNS)
+    w = load_matrix(W + b * rows * MICS * bins + f, bins, f < bins, rows, ROWS, MICS)
     for t in range(first, tl.minimum(first + span, tl.load(lengths + b).to(tl.int32))):
         at = b * frames + t
         x = load_row(Z + at * MICS * bins + f, bins, f < bins, MICS)
-        total = load_row(out + at * MICS * bins + f, bins, f < bins, MICS)
+        total = load_row(out + at * MICS * bins + f, bins, f < bins, COLUMNS)
         for s in tl.static_range(ROWS):
             g = _weight(G, at * rows + s, f, bins, s < rows, POOLED)
             total = add_outer(total, scale(g, dot(w[s], x)), a[s])

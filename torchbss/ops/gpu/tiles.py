@@ -9,7 +9,11 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
+from ... import linalg
+
 Tile: TypeAlias = tl.tuple
+
+LOADING, TINY = tl.constexpr(linalg.LOADING), tl.constexpr(linalg.TINY)
 
 
 @triton.jit
@@ -85,3 +89,43 @@ def solved(A: Tile, B: Tile, i: tl.tensor, j: tl.tensor, size: tl.tensor) -> Til
         A, B = minus(A, times(column, a)), either(i == k, b, minus(B, times(column, b)))
         A = either(i == k, a, A)
     return B
+
+
+@triton.jit
+def unfolded(
+    packed: tl.tensor, i: tl.tensor, j: tl.tensor, size: tl.tensor, there: tl.tensor
+) -> Tile:
+    """`linalg.unfold` of the matrices at `packed`, or zeros unless they are `there`."""
+    inside, low, high = (i < size) & (j < size) & there, tl.minimum(i, j), tl.maximum(i, j)
+    im = tl.load(packed + low * size + high, inside & (i != j), other=0)
+    return tl.load(packed + high * size + low, inside, other=0), tl.where(i < j, im, -im)
+
+
+@triton.jit
+def folded(dH: Tile, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    """The adjoint of `unfolded`."""
+    both = plus(dH, adjoint(dH))
+    return tl.where(i == j, dH[0], tl.where(i > j, both[0], both[1]))
+
+
+@triton.jit
+def _slope(A: Tile, i: tl.tensor, j: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.where((i == j) & (i < size), LOADING / size + tl.where(A[0] > 0, 0.0, 1.0), 0)
+
+
+@triton.jit
+def solved_definite(A: Tile, B: Tile, i: tl.tensor, j: tl.tensor, size: tl.tensor) -> Tile:
+    """A⁻¹ B, with A loaded as by `functional.solves.definite`."""
+    load = _slope(A, i, j, size) * total(tl.where(i == j, A[0], 0)) + TINY
+    return solved((A[0] + tl.where((i == j) & (i < size), load, 0), A[1]), B, i, j, size)
+
+
+@triton.jit
+def solved_definite_back(
+    A: Tile, X: Tile, dX: Tile, i: tl.tensor, j: tl.tensor, size: tl.tensor
+) -> tl.tuple:
+    """The gradients of A and B, from X = A⁻¹ B and its own."""
+    dB = solved_definite(A, dX, i, j, size)
+    re, im = product(dB, adjoint(X), i, j, size)
+    trace = total(_slope(A, i, j, size) * re)
+    return (-re - tl.where((i == j) & (i < size), trace, 0), -im), dB

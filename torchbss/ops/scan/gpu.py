@@ -22,7 +22,9 @@ from .layout import row_length
 from .plan import Plan
 from .program import Program
 
-LARGEST = 45_000  # operations in a program; more would take too long to compile
+# Operations in a stream's step, and in a function of each bin. More would compile too slowly.
+LARGEST, LARGEST_BIN = 45_000, 6_000
+MOST_HELD = 280  # values; a thread has 255 registers, and spills the rest
 RESIDENT = 8  # warps that a multiprocessor can hold, however many registers they use
 
 OPERATIONS = {
@@ -65,9 +67,11 @@ def each_bin({tensors}, count, BLOCK: tl.constexpr):
 
 
 def fits(plan: Plan, device: torch.device) -> bool:
-    """The warps of a stream wait for each other, so the card must hold them all at once."""
+    """A function of each bin must fit in registers, since its torch form costs little more."""
     program = plan.program
-    if device.type == "cuda":
+    if not plan.state:
+        return program.size <= LARGEST_BIN and program.most_held <= MOST_HELD
+    if device.type == "cuda":  # A stream's warps wait for each other, so all must be resident.
         room = RESIDENT * torch.cuda.get_device_properties(device).multi_processor_count
         if 2 * triton.cdiv(program.bins, WARP) > room:
             return False

@@ -1,8 +1,10 @@
 """What a kernel does for one frame, and in which order."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from .graph import Graph, Value
@@ -68,6 +70,14 @@ class Program:
     @cached_property
     def size(self) -> int:
         return sum(len(sweep.nodes) for sweep in self.sweeps)
+
+    @cached_property
+    def most_held(self) -> int:
+        """The most values that wait for a use at one time. Each needs a register."""
+        order = [index for sweep in self.sweeps for index in (*sweep.nodes, *sweep.pools)]
+        last = {abs(v): t for t, index in enumerate(order) for v in self.graph.operands(index)}
+        freed = Counter((last | dict.fromkeys(map(abs, self.outputs), len(order))).values())
+        return max(accumulate((1 - freed[t] for t in range(len(order))), initial=0))
 
     @cached_property
     def sweeps(self) -> list[Sweep]:
