@@ -198,6 +198,15 @@ def test_the_default_front_end_exports_for_any_batch_and_length():
     assert_close(*(torch.autograd.grad(f(x).square().sum(), x)[0] for f in (exported, front)), 1e-2)
 
 
+def test_an_export_may_be_the_first_call_of_a_process():
+    script = (
+        "import torch, torchbss; X = torch.randn(1, 9, 2, 30, dtype=torch.cfloat);"
+        "program = torch.export.export(torchbss.FIVE(1, screen=False), (X,));"
+        "assert 'torchbss.covariances' in str(program.graph); program.module()(X)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_an_exported_program_loads_in_another_process(tmp_path):
     front, wave = FrontEnd(FIVE(1, screen=False), postfilter=False), awkward_batch(4000)[:1]
     torch.export.save(export(front, (wave,)), tmp_path / "front.pt2")

@@ -108,7 +108,7 @@ def test_with_no_speech_the_microphone_comes_back_flagged(kind):
     fit = FrontEnd().estimate(wave[None])
     assert fit.status == Status.NO_SPEECH
     assert_close(fit.output[0, 0], wave[0] - wave[0].mean(), 1e-2)
-    assert_close(fit.demix.weights[0, 9, 0], torch.eye(len(fit.demix.lags) * 4)[0], 0)
+    assert_close(fit.demix.weights[0, -1, 9, 0], torch.eye(len(fit.demix.lags) * 4)[0], 0)
 
 
 def test_a_little_speech_in_a_long_recording_is_found():
@@ -138,7 +138,7 @@ def test_the_filters_give_the_linear_output_and_keep_the_talker():
     fit = SpeechExtractor().estimate(X, postfilter=False)
     assert_close(apply_filters(fit.demix, X), fit.output, 1e-3)
     assert_close(fit.mixing[:, :, 0], torch.ones(1, 513, 1), 1e-4)
-    assert_close(fit.demix.weights[..., :4] @ fit.mixing, torch.ones(1, 513, 1, 1), 1e-2)
+    assert_close(fit.demix.weights[:, 0, ..., :4] @ fit.mixing, torch.ones(1, 513, 1, 1), 1e-2)
     assert SpeechExtractor()(X).norm() < fit.output.norm()
     scaled = SpeechExtractor().estimate(X, scaling=True, postfilter=False)
     assert_close(apply_filters(scaled.demix, X), scaled.output, 1e-3)

@@ -1,7 +1,9 @@
 """What differs between running the code and tracing it for `torch.compile` or `torch.export`."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import builtins
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 
 # From a call's arguments to the last size, or the value, of some results, by their paths.
 Sizes = Callable[..., dict[str, int]]
+
+_REPLACED = (builtins, "max", max), (builtins, "min", min), (math, "pow", math.pow)
 
 
 def eager[**Arguments, Result](
@@ -34,6 +38,16 @@ def eager_with[**Arguments, Result](
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """`eager`, for a function whose output is not as long as its input."""
     return lambda function: eager(function, sizes)
+
+
+@contextmanager
+def real_builtins() -> Iterator[None]:
+    """`torch.export` puts functions of its own in their place, with which Numba cannot start."""
+    with ExitStack() as stack:
+        for module, name, real in _REPLACED:
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, real)
+        yield
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager:

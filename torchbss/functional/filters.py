@@ -77,11 +77,11 @@ def covariance(
     """
     X = check_spectra(X)
     counts = check_lengths(lengths, X, "frame")
-    frames = _in_blocks(X, counts, block)
+    frames = in_blocks(X, counts, block)
     if mask is None:
         found = frames.covariance().to(X.dtype)
     else:
-        weight = _split(cleared(check_weights(mask, "mask", X), counts), block)
+        weight = split_blocks(cleared(check_weights(mask, "mask", X), counts), block)
         if normalize:  # The gradient of a saturated mask's sum would overflow.
             peak = weight.detach().amax(3, keepdim=True)
             weight = weight * inverse(peak * (peak > torch.finfo(peak.dtype).tiny ** 0.75))
@@ -93,14 +93,17 @@ def covariance(
 
 def apply_filters(W: Tensor | Filters, X: Tensor, lengths: Lengths = None) -> Tensor:
     """The outputs, (batch, freq, source, frame), with zero padding. For a tensor W, W @ X."""
-    if isinstance(W, Filters) and W.block is None and W.lags[1:]:
-        frames = lay_out(X := check_spectra(X), check_lengths(lengths, X, "frame"))
-        return frames.project_past(W.checked(X).weights, W.lags).spectra()
-    filters, weights, frames = _prepared(W, X, lengths)
-    Y = frames.project(weights).spectra()
-    if filters.block is None:
-        return Y
-    return Y.unflatten(0, (len(X), -1)).permute(0, 2, 3, 1, 4).flatten(3)[..., : X.shape[3]]
+    X = check_spectra(X)
+    filters, counts = _as_filters(W, X), check_lengths(lengths, X, "frame")
+    weights, lags, block = filters.weights.flatten(0, -4), filters.lags, filters.block
+    if block is None:
+        x = lay_out(X, counts)
+        return (x.project_past(weights, lags) if lags[1:] else x.project(weights)).spectra()
+    # Each block is an item, and starts with the earlier frames that its taps reach.
+    reach, room = max(lags), filters.weights.shape[1] * block - X.shape[3]
+    pieces = pad(cleared(X, counts), (reach, room)).unfold(3, reach + block, block)
+    Y = apply_filters(Filters(weights, lags), pieces.movedim(3, 1).flatten(0, 1))
+    return cleared(joined_blocks(Y[..., reach:], X), counts)
 
 
 def projection_back(
@@ -117,7 +120,10 @@ def projection_back(
         W: (batch, freq, source, mic), or `Filters`. The result has the same form.
         reference: The microphone, or one for each item, (batch,).
     """
-    filters, weights, frames = _prepared(W, X, lengths)
+    X = check_spectra(X)
+    filters, counts = _as_filters(W, X), check_lengths(lengths, X, "frame")
+    stacked = stack_frames(X, filters.lags) if filters.lags[1:] else X
+    weights, frames = filters.weights.flatten(0, -4), in_blocks(stacked, counts, filters.block)
     C = frames.covariance()
     row = pad(selector_of(reference, X), (0, frames.channels - X.shape[2])).to(C.dtype)
     row, rows = row.repeat_interleave(len(C) // len(X), 0), weights.to(C.dtype)
@@ -144,25 +150,29 @@ def selector_of(reference: int | Tensor, like: Tensor) -> Tensor:
     return eye[reference].expand(like.shape[0], -1)[(slice(None), *[None] * (like.ndim - 2))]
 
 
-def _prepared(W: Tensor | Filters, X: Tensor, lengths: Lengths) -> tuple[Filters, Tensor, Frames]:
-    """The checked filters, then weights and spectra on which they are plain ones."""
-    X = check_spectra(X)
-    filters = (W if isinstance(W, Filters) else Filters(W)).checked(X)
-    stacked = stack_frames(X, filters.lags) if filters.lags[1:] else X
-    frames = _in_blocks(stacked, check_lengths(lengths, X, "frame"), filters.block)
-    return filters, filters.weights.flatten(0, -4), frames
+def _as_filters(W: Tensor | Filters, X: Tensor) -> Filters:
+    return (W if isinstance(W, Filters) else Filters(W)).checked(X)
 
 
-def _in_blocks(X: Tensor, lengths: Tensor, block: int | None) -> Frames:
+def in_blocks(X: Tensor, lengths: Tensor, block: int | None) -> Frames:
     """Each block becomes an item."""
     if block is not None:
         starts = torch.arange(0, X.shape[3], check_count(block, "block", 1), device=X.device)
         lengths = (lengths[:, None] - starts).clamp(0, block).flatten()
-    return lay_out(_split(X, block), lengths)
+    return lay_out(split_blocks(X, block), lengths)
 
 
-def _split(values: Tensor, block: int | None) -> Tensor:
-    if block is None or block >= values.shape[3]:
+def split_blocks(values: Tensor, block: int | None) -> Tensor:
+    """(batch, freq, row, frame) as (batch · blocks, freq, row, block), filled up with zeros."""
+    if block is None:
         return values
-    by_frame = pad(values.permute(0, 3, 2, 1), (0, 0, 0, 0, 0, -values.shape[3] % block))
-    return by_frame.unflatten(1, (-1, block)).flatten(0, 1).permute(0, 3, 2, 1)
+    blocks = (values.shape[3] + block - 1) // block
+    by_frame = pad(values.permute(0, 3, 2, 1), (0, 0, 0, 0, 0, blocks * block - values.shape[3]))
+    return by_frame.unflatten(1, (blocks, block)).flatten(0, 1).permute(0, 3, 2, 1)
+
+
+def joined_blocks(values: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `split_blocks`, with the items and frames of `like`."""
+    by_frame = values.permute(0, 3, 2, 1).unflatten(0, (like.shape[0], -1)).flatten(1, 2)
+    wanted = torch.arange(like.shape[3], device=like.device)  # A slice would limit an export.
+    return by_frame.index_select(1, wanted).permute(0, 3, 2, 1)

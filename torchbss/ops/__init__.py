@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._util.checks import check_choice
+from .._util.eager import real_builtins
 from .frames import Frames, cleared, valid
 from .library import Launcher
 from .memory import empty
@@ -55,8 +56,9 @@ def _numba_runs(traced: bool) -> bool:
     """Passes need all of Numba, and `traced` steps only its LLVM, which starts sooner."""
     if traced not in _numba_works and all(_numba_works.values()):  # One failure settles both.
         try:
-            probe = import_module(".cpu.probe", __package__)
-            (probe.try_llvm if traced else probe.try_numba)()
+            with real_builtins():
+                probe = import_module(".cpu.probe", __package__)
+                (probe.try_llvm if traced else probe.try_numba)()
             _numba_works[traced] = True
         except Exception as error:
             _numba_works[traced] = False

@@ -88,15 +88,16 @@ class BlockwiseFrontEnd(nn.Module):
         edges = [span.start + (len(span) - overlap) * k // count for k in range(count + 1)]
         rise = torch.sin(math.pi / 2 * (torch.arange(overlap) + 0.5) / overlap) ** 2
         earlier, anchor, tail = deque[Tensor](maxlen=EARLIER_BLOCKS), None, None
-        if not (by_turns := self.front.takes_turns(cue)):  # Turns say who is who in every block.
+        # Turns say who is who in every block, and for whoever is speaking that does not matter.
+        if not (is_settled := self.front.takes_turns(cue) or self.front.follows_speech(cue)):
             survey, anchor = _survey(fit, read, samples, rate, size, cue)
             earlier.append(survey)
         for start, stop in pairwise(edges):
             own = _activity(cue, torch.arange(start, stop + overlap), rate)
             is_telling = own and ((own.values.mean(-1) - 0.5).abs() < 0.5 - TELLING).all()
-            found = fit(read(start, stop + overlap), own if by_turns or is_telling else anchor)
+            found = fit(read(start, stop + overlap), own if is_settled or is_telling else anchor)
             found, order = found.aligned_by(clocks), [*range(found.output.shape[1])]
-            if not by_turns:
+            if not is_settled:
                 order = _order(found, earlier, tail, fixed=talkers_in(anchor))
                 earlier.append(_rows(found)[:, order])
             y = found.output[0, order]

@@ -86,6 +86,7 @@ class FrontEnd(nn.Module):
         usual = frame_length(own.frame_seconds, sample_rate, own.wants_exact_frames)
         self.stft = STFT.with_defaults(usual, n_fft, hop)
 
+    @eager
     def forward(
         self, wave: Tensor, lengths: Lengths = None, cue: Cue | None = None, **keywords: Any
     ) -> Tensor:
@@ -148,6 +149,10 @@ class FrontEnd(nn.Module):
 
     def takes_turns(self, cue: Cue | None) -> bool:
         return self._estimator().takes_turns(cue)
+
+    def follows_speech(self, cue: Cue | None) -> bool:
+        """Whether the one output holds whoever is speaking."""
+        return cue is None and self._estimator().follows_speech
 
     def extra_repr(self) -> str:
         frames = f"sample_rate={self.sample_rate}, n_fft={self.stft.n_fft}, hop={self.stft.hop}"

@@ -4,6 +4,7 @@ Each iteration takes every source's weighted covariance Vₖ = mean(gₖ x xᴴ)
 updates of `functional.updates`, which has the equations.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from .alignment import aligned
 from .base import Separator
 from .loop import Iteration, repeated
 
-UPDATES = {"ip": white_ip, "ip2": white_ip2, "iss": white_iss}
+UPDATES: dict[str, Callable[..., Tensor]] = {"ip": white_ip, "ip2": white_ip2, "iss": white_iss}
 ALIGNED_AFTER = 4, 8, 16, 32  # iterations
 
 

@@ -69,6 +69,7 @@ class Separator(Stage):
     wants_scaling: ClassVar[bool] = True
     wants_postfilter: ClassVar[bool] = False
     always_postfilters: ClassVar[bool] = False  # also when it is called without a `FrontEnd`
+    follows_speech: ClassVar[bool] = False  # without a cue, rather than hold on to one talker
 
     step_size: Setting
     n_iter, tol, start_filter, balance = 0, None, "delay_and_sum", 0.5  # if there is no loop
@@ -122,6 +123,7 @@ class Separator(Stage):
         """Further inputs of the algorithm, batch axis first. Keywords of `estimate` arrive here."""
         return ()
 
+    @eager
     def forward(
         self, X: Tensor, lengths: Lengths = None, cue: Cue | None = None, **keywords: Any
     ) -> Tensor:

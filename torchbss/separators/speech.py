@@ -7,6 +7,7 @@ Each iteration asks the prior about the last output y, for three weights per bin
 where x̃ holds earlier frames. With p = n = 1 / λ, for the talker's power λ, these two steps are the
 convolutional beamformer WPD (Nakatani and Kinoshita, 2019); with s = 1, the second is FIVE's.
 The talker's mixing vector is a = Σ s z y*, and w is scaled so that wᴴa is a's reference entry.
+Where `stages.movement` finds that the speech has moved, the sums with s take only nearby frames.
 """
 
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ from ..ops.scan import each_bin
 from ..priors.speech import Speech, check_speech
 from ..stages import Mixture
 from ..stages.base import Choice, call, chosen
+from ..stages.movement import BLOCK, InBlocks, levelling, moving_blocks
 from ..stages.screening import Clarity
 from ..stages.speech import LEAST_GAIN, Judged, Listener, SpeechPostFilter, by_bin, by_frame
 from ..stages.status import Status
@@ -48,14 +50,16 @@ class Round(NamedTuple):
     row: Tensor  # wᴴ on the white data, (batch, freq, 1, mic)
     direction: Tensor  # aᴴ, likewise, with a norm of one
     prediction: Tensor | None  # [I, −G]
+    moving: Tensor | None = None  # the blocks with filters of their own, (batch, block)
+    by_block: Tensor | None = None  # if there are any: each block's row, (batch · block, ...)
 
 
 class SpeechExtractor(TurnByTurn):
-    """Extract the loudest talker, (batch, freq, mic, frame) to (batch, freq, 1, frame).
+    """Extract whoever is speaking, (batch, freq, mic, frame) to (batch, freq, 1, frame).
 
-    It takes out noise and late echoes, needs no geometry, and takes every cue. It was trained on
-    frames of 64 ms with a hop of 16 ms. A `cues.Activity` with a talker axis gives each talker an
-    output, as `TurnByTurn` describes.
+    It takes out noise and late echoes, needs no geometry, and follows talkers who move or take
+    turns. A cue asks for one talker in one place. It was trained on frames of 64 ms with a hop of
+    16 ms. A `cues.Activity` with a talker axis gives each talker an output, as `TurnByTurn` says.
 
     Args:
         n_iter: The number of times that the filter is solved. With none, the post-filter is all.
@@ -66,7 +70,7 @@ class SpeechExtractor(TurnByTurn):
     """
 
     frame_seconds, wants_scaling, wants_postfilter = 0.064, False, True
-    always_postfilters = wants_exact_frames = True
+    always_postfilters = wants_exact_frames = follows_speech = True
     prior: Speech
 
     def __init__(
@@ -102,6 +106,12 @@ class SpeechExtractor(TurnByTurn):
         D = mixture.whiten  # The loading is hiss in proportion to each channel's own power.
         hiss = pack_hermitian((D * norm2(mixture.colour).mT @ D.mH).to(u.dtype))
         hiss = hiss * (LOADING * u.inverse_length.real)
+        moving = None
+        if self.n_iter and not (mixture.is_aimed or listener.truncate):
+            moving = moving_blocks(mixture, estimate.verdict, estimate.power) & ~alone[:, 0, 0]
+        if moving is not None and maybe(moving):
+            listener.gains = levelling(estimate.power, u.lengths, moving)
+            estimate = listener.hear(y, None, u, v)
         for left in reversed(range(self.n_iter - (solved and self.n_iter > 1))):
             past, noise, target = estimate.verdict.weights(estimate.power, u.lengths)
             first, later, loading = estimate.verdict.loadings().unbind(1)
@@ -122,8 +132,14 @@ class SpeechExtractor(TurnByTurn):
                 w = torch.where(crowded, blind * reference_gains(blind, blind, image), w)
                 a = torch.where(crowded, blind, a)
             w = torch.where(alone, row, w)
-            estimate = listener.hear(by_frame(z.project(w).spectra()), x, z, a)
-            yield Round(estimate, w, a, prediction)
+            if moving is None or listener.gains is None:
+                estimate, each = listener.hear(by_frame(z.project(w).spectra()), x, z, a), None
+            else:
+                blocks = InBlocks(z)
+                own_target = blocks.covariances(by_bin(target))
+                each, along = _followed(moving, own_target, listener, V, v, w, a)
+                estimate = listener.hear(by_frame(blocks.output(each)), x, blocks, along)
+            yield Round(estimate, w, a, prediction, moving, each)
 
     def _clarity(self, sample_rate: float | None) -> Clarity:
         return partial(self.prior.clarity, sample_rate=sample_rate)
@@ -152,16 +168,12 @@ class SpeechExtractor(TurnByTurn):
         if not mixture.is_aimed:
             mixture.status = mixture.status | listener.flags(first, last.estimate)
 
-        W, mixing = _on_microphones(last, listener)
         is_done, y = after is True and scaling is None, last.estimate.output
         Y = by_bin(last.estimate.finished(listener.reference, self.least_gain) if is_done else y)
         if worth_doing(copied := COPIED.is_set(mixture.status).view(-1, 1, 1, 1)):
-            W = replace(W, weights=or_reference(W, mixture).weights.to(dtype))
             Y = torch.where(copied, by_bin(listener.reference), Y)
-        Y = Y * listener.scale
-        if scaling is not None:
-            W = call(scaling, W, mixture)
-            Y = mixture.apply(W)
+        W, mixing = _filters(last, listener, scaling), _mixing(last, mixture)
+        Y = Y * listener.scale if scaling is None else mixture.apply(W)
         fit = self._as_fit(mixture, Y, W, mixing, torch.full_like(mixture.status, count))
         postfilter = (
             None if is_done else chosen(after, SpeechPostFilter(self.prior, self.least_gain))
@@ -189,6 +201,22 @@ def _dereverberated(
     return prediction, u.project_past(prediction, [0, *lags])
 
 
+def _followed(
+    moving: Tensor, target: Tensor, listener: Listener, V: Tensor, *usual: Tensor
+) -> tuple[Tensor, Tensor]:
+    """wᴴ and aᴴ for each block: the `usual` ones, unless it is `moving` and has its own `target`.
+
+    The noise's covariance stays that of the whole recording.
+    """
+    noise, gain, image, v, w, a = (
+        part[:, None].expand(-1, moving.shape[1], *part.shape[1:]).flatten(0, 1)
+        for part in (V[:, :, :1], listener.inverse_power, listener.image, *usual)
+    )
+    V, moving = torch.cat([noise, gain[..., None] * target], 2), moving.reshape(-1, 1, 1, 1)
+    own_w, own_a = _distortionless(least_eigenvector(v, V), V, image)
+    return torch.where(moving, own_w, w), torch.where(moving, own_a, a)
+
+
 @each_bin
 def _loaded(_: Tensor, V: Tensor, scale: Tensor, hiss: Tensor) -> Tensor:
     """The packed covariances of noise and target, with hiss added to the first."""
@@ -203,13 +231,33 @@ def _distortionless(v: Tensor, V: Tensor, image: Tensor) -> tuple[Tensor, Tensor
     return v * (dot(image, a) / (dot(a, v).real + TINY)), a * (norm2(a) + TINY**2).rsqrt()
 
 
-def _on_microphones(found: Round, listener: Listener) -> tuple[Filters, Tensor]:
-    """The filter, and the mixing vector with a one at the reference."""
-    mixture, dtype = listener.mixture, found.row.dtype
-    row = found.row if found.prediction is None else found.row @ found.prediction
-    taps = row.unflatten(3, (-1, mixture.frames.channels))[:, :, 0].to(mixture.whiten.dtype)
-    weights = (taps @ mixture.whiten * (mixture.level * listener.scale)).to(dtype)
+def _filters(found: Round, listener: Listener, scaling: nn.Module | None) -> Filters:
+    """On the microphones. Without a cue they come in blocks, which are alike if nothing moved."""
+    mixture, dtype, mics = listener.mixture, found.row.dtype, found.row.shape[3]
+
+    def on_microphones(rows: Tensor, block: int | None) -> Filters:
+        """From rows (batch, freq, block or 1, mic)."""
+        rows = rows if found.prediction is None else rows @ found.prediction
+        taps = rows.unflatten(3, (-1, mics)).flatten(2, 3).to(mixture.whiten.dtype)
+        weights = (taps @ (mixture.whiten * (mixture.level * listener.scale))).to(dtype)
+        weights, lags = weights.view_as(rows), range(rows.shape[3] // mics)
+        W = Filters(weights.transpose(1, 2)[:, :, :, None] if block else weights, lags, block)
+        W = replace(W, weights=or_reference(W, mixture).weights.to(dtype))
+        return W if scaling is None else call(scaling, W, mixture)
+
+    usual = on_microphones(found.row, None)
+    if found.moving is None or not isinstance(usual, Filters) or usual.block:
+        return usual
+    weights = usual.weights[:, None].expand(-1, found.moving.shape[1], -1, -1, -1)
+    if found.by_block is not None:
+        rows = found.by_block[:, :, 0].unflatten(0, found.moving.shape).transpose(1, 2)
+        has_moved = found.moving.any(1).view(-1, 1, 1, 1, 1)
+        weights = torch.where(has_moved, on_microphones(rows, BLOCK).weights, weights)
+    return Filters(weights, usual.lags, BLOCK)
+
+
+def _mixing(found: Round, mixture: Mixture) -> Tensor:
+    """The mixing vector of the whole recording, with a one at the reference."""
     a = found.direction.to(mixture.colour.dtype)
     entry = dot(mixture.image, a)
-    mixing = mixture.colour @ a.mH * (entry.conj() * inverse(abs2(entry)))
-    return Filters(weights.flatten(2)[:, :, None], range(taps.shape[2])), mixing.to(dtype)
+    return (mixture.colour @ a.mH * (entry.conj() * inverse(abs2(entry)))).to(found.row.dtype)

@@ -14,6 +14,7 @@ from ..priors.speech import Speech, check_speech
 from ..priors.speech.verdict import Verdict
 from .base import Stage
 from .mixture import Mixture
+from .movement import InBlocks
 from .status import Status
 
 LEAST_GAIN = 0.25
@@ -49,6 +50,7 @@ class Listener:
     Attributes:
         scale: The reference microphone's amplitude, (batch, 1, 1, 1), which outputs are divided by.
         image: The filter on the mixture's `frames` that gives that microphone, so divided.
+        gains: If set, what the prior's powers are multiplied by, (batch, frame, 1).
         mics: The number of channels that add something, (batch,).
     """
 
@@ -61,6 +63,7 @@ class Listener:
         self.mics = (norm2(mixture.whiten) > 0).sum(2).amax(1)[:, 0]
         self.inverse_power = gain.square().to(dtype.to_real())
         others = (self.mics - 1).view(-1, 1, 1, 1).to(dtype.to_real())
+        self.gains: Tensor | None = None
         self._per_channel = by_frame(self.inverse_power * inverse(others))
 
     @cached_property
@@ -86,7 +89,9 @@ class Listener:
         unheard = Status.SILENT | Status.NONFINITE | Status.TOO_SHORT
         return status * ~unheard.is_set(self.mixture.status)
 
-    def hear(self, y: Tensor, x: Tensor | None, frames: Frames, direction: Tensor) -> Judged:
+    def hear(
+        self, y: Tensor, x: Tensor | None, frames: Frames | InBlocks, direction: Tensor
+    ) -> Judged:
         """For an output y of the `frames`, in which the talker has a unit `direction`.
 
         x is the reference, unless y is that itself.
@@ -96,6 +101,7 @@ class Listener:
             rest = by_frame(frames.energy() - frames.power(direction, pooled=False))
             powers = [_power(y), rest.clamp_min(0) * self._per_channel]
             powers += [] if removed is None else [_power(removed)]
+            powers = powers if self.gains is None else [self.gains * part for part in powers]
         verdict = self.prior.judge(powers, frames.lengths, self.mics, self.mixture.sample_rate)
         return Judged(y, powers[0], removed, verdict)
 

@@ -61,11 +61,14 @@ def find_clocks(wave: Tensor, rate: float, reference: int | None = None) -> Cloc
     Dead or steady channels, and a single one that has nothing in common with the others, are left
     as they are, for screening to deal with.
     """
-    wave, clocks = wave.detach().cpu(), Clocks.shared(len(wave))
+    wave, clocks = wave.detach(), Clocks.shared(len(wave))
     wave = wave - wave.mean(1, keepdim=True)
     power = (wave * inverse(wave.abs().max())).square().mean(1, keepdim=True)
     wave = (wave * inverse(wave.abs().amax(1, keepdim=True)) * ~is_dead(power, power.max())).float()
-    devices = _devices(wave, rate, reference or 0)
+    if len(plain_groups := _in_step(wave, rate)) == 1:  # So far a GPU has done the work.
+        return clocks
+    wave = wave.cpu()
+    devices = _devices(wave, plain_groups, rate, reference or 0)
     families: dict[int, list[int]] = {}
     for device in devices:
         clocks.offset[device.channels], clocks.drift[device.channels] = device.offset, device.drift
@@ -81,7 +84,7 @@ def find_clocks(wave: Tensor, rate: float, reference: int | None = None) -> Cloc
     return clocks
 
 
-def _devices(wave: Tensor, rate: float, first: int) -> list[Device]:
+def _devices(wave: Tensor, groups: list[list[int]], rate: float, first: int) -> list[Device]:
     seconds, devices = wave.shape[1] / rate, list[Device]()
     rises = cache(lambda channels: onsets(wave[[*channels]], rate))
 
@@ -112,7 +115,7 @@ def _devices(wave: Tensor, rate: float, first: int) -> list[Device]:
                 return next(alike, own)
         return own
 
-    for channels in sorted(_in_step(wave, rate), key=lambda own: (first not in own, own)):
+    for channels in sorted(groups, key=lambda own: (first not in own, own)):
         if wave[channels].any():
             device = placed(channels)
             devices += [] if device.channels else [device]
@@ -142,7 +145,8 @@ def _alike(a: Device, b: Device, seconds: float) -> bool:
 def _in_step(wave: Tensor, rate: float) -> list[list[int]]:
     """Groups of channels that plainly share a clock."""
     frames = min(int(wave.shape[1] / (2 * SHORT * rate)), MOST_FRAMES)
-    pairs = in_step(wave[None], torch.tensor(wave.shape[1:]), rate, frames)[0]
+    lengths = torch.full((1,), wave.shape[1], device=wave.device)
+    pairs = in_step(wave[None], lengths, rate, frames)[0].cpu()
     linked = (pairs | pairs.T).float() + torch.eye(len(wave))
     for _ in range(len(wave).bit_length()):  # Each squaring doubles the length of a chain.
         linked = (linked @ linked).clamp_max(1)

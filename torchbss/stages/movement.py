@@ -1,0 +1,113 @@
+"""Where the speech does not come from its usual place: a talker moves, or another takes a turn.
+
+Time is cut into blocks. A block's signature is the covariance of its speech, after whitening by
+that of the noise. Signatures from one place are as alike a minute apart as side by side. So a block
+has moved if it agrees much less with the whole recording than with its neighbours.
+"""
+
+import torch
+from torch import Tensor
+
+from .._util.smoothing import smooth
+from ..functional.filters import in_blocks, joined_blocks, split_blocks
+from ..linalg import TINY, diagonal, identity_like, inverse, precise, unfold
+from ..ops import Frames, cleared, lay_out, valid
+from ..ops.matrices import cholesky
+from ..priors.speech.verdict import Verdict
+from .mixture import Mixture
+
+BLOCK = 16  # frames, a quarter of a second
+NEIGHBOURS = 5  # blocks that are compared
+REACH = 33  # blocks around a movement that get filters of their own
+BAND = 250.0, 4000.0  # Hz
+LEAST_BINS, MOST_BINS = 24, 80  # of it that are looked at
+FAINT = 0.3  # A block counts for less once it has under this share of a bin's mean speech power.
+LOADING = 1e-4
+LEVEL_FRAMES, QUIETEST = 81, 0.03  # the span of a talker's level, and its least share of the mean
+AGREEMENT = 0.6  # the share of its agreement with its neighbours, under which a block has moved
+CROWDED_AGREEMENT = 0.35  # Of talkers who speak at once, each is the louder now and then.
+MARGIN = 0.02  # the least loss of agreement, which is one for a point source without noise
+SPEAKING = 0.03  # the least mean of the talker's share, so that a pause is no movement
+
+
+@torch.no_grad()
+def moving_blocks(mixture: Mixture, verdict: Verdict, power: Tensor) -> Tensor:
+    """A mask, (batch, block), from the prior's verdict on the reference, which has this power."""
+    weights = *verdict.weights(power, mixture.lengths)[1:], verdict.gain()
+    noise, target, gain = (part.mT[:, :, None] for part in weights)
+    lengths, bins = mixture.lengths, mixture.frames.bins
+    inside = valid((lengths + BLOCK - 1) // BLOCK, (gain.shape[3] + BLOCK - 1) // BLOCK)
+    first, end = (int(2 * hertz / (mixture.sample_rate or 16000) * (bins - 1)) for hertz in BAND)
+    if (end := min(end, bins)) - first < LEAST_BINS:
+        return torch.zeros_like(inside)
+    band = slice(first, end, -((first - end) // MOST_BINS))
+    white = lay_out(mixture.spectra[:, band], lengths).project(mixture.whiten[:, band])
+    C = precise(unfold(white.covariances(noise[:, band])[:, :, 0]))
+    eye, power = identity_like(C.real), diagonal(C)
+    C = C + LOADING * power.mean(2)[..., None, None] * eye
+    Z = white.project(cholesky(C, torch.zeros_like(power))[1]).spectra()
+    V = in_blocks(Z, lengths, BLOCK).covariances(split_blocks(target[:, band], BLOCK))
+    V = V[:, :, 0].unflatten(0, inside.shape)  # (batch, block, freq, mic, mic), packed
+
+    trace = diagonal(V).sum(3)
+    scale = inverse(trace + FAINT * trace.sum(1, keepdim=True) / inside.sum(1).view(-1, 1, 1))
+    # Entries off the diagonal stand for two, so products of these rows are traces of products.
+    signatures = (V * scale[..., None, None] * (2 - eye).sqrt().to(V.dtype)).flatten(2)
+    mics = (power > 0).sum(2).amax(1).clamp_min(1)[:, None]
+    pairs = zip(_products(signatures), _products(trace * scale), strict=True)
+    near, far = (alike / (most + TINY) - 1 / mics for alike, most in pairs)
+
+    speech = split_blocks(cleared(gain[:, band].mean(1, keepdim=True), lengths), BLOCK).mean(3)
+    speaks = nearby(speech.view_as(inside)) > SPEAKING
+    least = torch.where(verdict.crowded()[:, None], CROWDED_AGREEMENT, AGREEMENT)
+    moved = (far < least * near) & (near - far > MARGIN) & speaks & inside & (mics > 1)
+    return (nearby(moved.to(V.dtype), REACH) > 0) & inside
+
+
+def levelling(power: Tensor, lengths: Tensor, moving: Tensor) -> Tensor:
+    """Gains that even out powers (batch, frame, freq) over time, in the items with movement.
+
+    The prior takes a talker who is much quieter than another for background.
+    """
+    inside = valid(lengths, power.shape[1]).to(power.dtype)
+    level = (power + TINY).sqrt().mean(2).square() * inside
+    local = nearby(level, LEVEL_FRAMES) * inverse(nearby(inside, LEVEL_FRAMES))
+    usual = level.sum(1, keepdim=True) / lengths.clamp_min(1)[:, None] + TINY
+    gains = usual / (local + QUIETEST * usual)
+    return torch.where(moving.any(1, keepdim=True), gains, 1)[..., None]
+
+
+def _products(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each block's row with those of its neighbours, and with all others; summed nearby."""
+    own = rows.square().sum(2)
+    others = NEIGHBOURS * nearby(rows), rows.sum(1, keepdim=True)
+    near, far = (nearby((rows * other).sum(2) - own) for other in others)
+    return near, far
+
+
+def nearby(values: Tensor, blocks: int = NEIGHBOURS) -> Tensor:
+    """The moving mean of real (batch, block, ...) over blocks, with zeros outside."""
+    rows = values.reshape(*values.shape[:2], 1, -1).transpose(1, 3)
+    return smooth(rows, 1, blocks).transpose(1, 3).reshape(values.shape)
+
+
+class InBlocks:
+    """`Frames` whose filters change with the block: (batch · block, freq, source, mic)."""
+
+    def __init__(self, frames: Frames) -> None:
+        self.lengths, self.energy, spectra = frames.lengths, frames.energy, frames.spectra()
+        self._blocks, self._like = in_blocks(spectra, frames.lengths, BLOCK), spectra
+
+    def covariances(self, weight: Tensor) -> Tensor:
+        """Packed, over each block and two on either side, for weights on the whole."""
+        blocks = self._blocks
+        sums = blocks.covariances(split_blocks(weight, BLOCK)) * blocks.lengths.view(-1, 1, 1, 1, 1)
+        sums = sums.unflatten(0, (weight.shape[0], -1))
+        triangle = sums.add(nearby(sums, 3), alpha=3).add(nearby(sums, 5), alpha=5)
+        return triangle.flatten(0, 1) / (9 * BLOCK)
+
+    def output(self, W: Tensor) -> Tensor:
+        return joined_blocks(self._blocks.project(W).spectra(), self._like)
+
+    def power(self, W: Tensor, pooled: bool) -> Tensor:
+        return joined_blocks(self._blocks.power(W, pooled), self._like)
