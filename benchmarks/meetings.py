@@ -2,7 +2,7 @@
 
     python -m benchmarks.meetings SCENES [--methods NAME ...] [--peer MODULE:FUNCTION] [--wer]
     python -m benchmarks.meetings SCENES --rough | --clocks | --speed [--peer MODULE:FUNCTION]
-    python -m benchmarks.meetings SCENES --hour | --picture FILE
+    python -m benchmarks.meetings SCENES --hour | --picture FILE | --one-output
 
 A scene is an .npz file with `images` (source, mic, sample), whose sum is the recording; `dry`
 (talker, sample); `rate`; `turns`, each (talker, start, end); and for --wer their `text`. A peer is
@@ -20,7 +20,7 @@ import torch
 from matplotlib.figure import Figure
 from scipy.ndimage import map_coordinates
 
-from torchbss import GSS, FrontEnd, MeetingFrontEnd, Turn
+from torchbss import GSS, BlockwiseFrontEnd, FrontEnd, MeetingFrontEnd, Turn
 from torchbss.app.evaluate.meetings import diarisation_errors, word_errors
 from torchbss.data.resampling import resample
 
@@ -29,6 +29,7 @@ from .timing import describe, median_seconds, seconds
 
 SLIP, MISSING = 0.25, 0.1  # of --rough: seconds at each end of a turn, and the share of turns
 OFFSET, DRIFT = 5.0, 200e-6  # the most of --clocks: seconds, and a ratio
+LEAST_SOLO, LOST = 1.5, -12  # of --one-output: seconds, and dB against the microphone
 CPU = torch.device("cpu")
 
 
@@ -43,9 +44,12 @@ class Scene(NamedTuple):
         return wave[int(turn.start * self.rate) : int(turn.end * self.rate)]
 
 
-def read(path):
+def read(path, quieter=0):
+    """With every second talker so many dB quieter."""
     with np.load(path) as scene:
-        wave, dry = torch.from_numpy(scene["images"]).sum(0), torch.from_numpy(scene["dry"])
+        images, dry = torch.from_numpy(scene["images"]), torch.from_numpy(scene["dry"])
+        images[1 : len(dry) : 2] *= 10 ** (-quieter / 20)
+        wave = images.sum(0)
         turns = [Turn(int(k), start, end) for k, start, end in scene["turns"].tolist()]
         return Scene(wave, dry, int(scene["rate"]), turns, [*scene.get("text", ())])
 
@@ -138,6 +142,36 @@ def judge(name, run, scenes, wer):
         )
 
 
+def solos(scene):
+    """The stretches of turns in which nobody else speaks."""
+    for n, (talker, start, end) in enumerate(scene.turns):
+        start = max([start, *(turn.end for turn in scene.turns[:n])])
+        end = min([end, *(turn.start for turn in scene.turns[n + 1 :])])
+        if end - start >= LEAST_SOLO:
+            yield Turn(talker, start, end)
+
+
+def one_output(scenes):
+    """What `enhance` keeps of each talker, with all alike and with every second one quieter."""
+    print(
+        "| Quieter by | Turns | STOI | The microphone's | Least gain | Lost |\n" + "|---" * 6 + "|"
+    )
+    for decibels in (0, 6, 12):
+        rows = []
+        for scene in (read(path, decibels) for path in scenes):
+            y = BlockwiseFrontEnd(FrontEnd(None, scene.rate))(scene.wave[None])[0, 0]
+            for turn in solos(scene):
+                dry, *both = (
+                    scene.cut(x, turn) for x in (scene.dry[turn.talker], y, scene.wave[0])
+                )
+                level = 20 * float((both[0].norm() / both[1].norm()).log10())
+                rows.append([*(scores(x, dry, scene.rate)[1] for x in both), level])
+        own, microphone, level = np.array(rows).T
+        lost = ((own < microphone - WORSE[1]) | (level < LOST)).sum()
+        means = (f"{v:.1f}" for v in (own.mean(), microphone.mean(), (own - microphone).min()))
+        print("", decibels, len(rows), *means, lost, "", sep=" | ", flush=True)
+
+
 def speed(runs, scenes):
     """Ours are medians of three. A peer takes minutes, so it runs once."""
     print("| Seconds | Mics | Audio |", " | ".join(runs), "|\n" + "|---" * (len(runs) + 3) + "|")
@@ -224,6 +258,7 @@ def main():
     mode.add_argument("--clocks", action="store_true", help="split each array into two devices")
     mode.add_argument("--speed", action="store_true", help="time them instead")
     mode.add_argument("--hour", action="store_true", help="time the first scene, repeated")
+    mode.add_argument("--one-output", action="store_true", help="score what `enhance` keeps")
     mode.add_argument("--picture", type=Path, help="draw who spoke when in the first scene")
     args = parser.parse_args()
     if not (paths := sorted(args.scenes.glob("*.npz"))):
@@ -231,6 +266,8 @@ def main():
     print(f"{len(paths)} scenes; {describe(CPU)}\n")
     if args.hour or args.picture:
         return hour(read(paths[0])) if args.hour else picture(read(paths[0]), args.picture)
+    if args.one_output:
+        return one_output(paths)
     runs = {}
     if args.peer:
         peer = resolve_name(args.peer)

@@ -12,19 +12,29 @@ if not torch.cuda.is_available():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _boolean_masks():
-    """Triton 3.9's interpreter broadcasts a scalar condition as integers, and then rejects them."""
-    if find_spec("triton"):
-        from triton.runtime.interpreter import InterpreterBuilder, np
+def _mended_interpreter():
+    """Two faults of Triton 3.9's interpreter."""
+    if torch.cuda.is_available() or not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
 
-        splat = InterpreterBuilder.create_splat
+    builder, scope, patched = interpreter.InterpreterBuilder, interpreter._LangPatchScope, {}
+    splat, patch, restore = builder.create_splat, interpreter._patch_lang, scope.restore
 
-        def keeping_booleans(builder, kind, scalar):
-            block = splat(builder, kind, scalar)
-            block.data = block.data != 0 if scalar.data.dtype == np.bool_ else block.data
-            return block
+    def keeping_booleans(self, kind, scalar):
+        """It broadcasts a scalar condition as integers, and then rejects them as a mask."""
+        block = splat(self, kind, scalar)
+        block.data = block.data != 0 if scalar.data.dtype == bool else block.data
+        return block
 
-        InterpreterBuilder.create_splat = keeping_booleans
+    def once_a_launch(function):
+        """It patches the language anew for every inner call, which takes most of its time."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    builder.create_splat, interpreter._patch_lang = keeping_booleans, once_a_launch
+    scope.restore = lambda self: (patched.clear(), restore(self))
 
 
 @pytest.fixture(autouse=True)

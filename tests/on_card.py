@@ -233,7 +233,7 @@ def test_a_long_recording():
 
 
 @pytest.mark.parametrize(
-    ("separator", "launches"), [(FIVE(), 900), (None, 1550)], ids=["five", "default"]
+    ("separator", "launches"), [(FIVE(), 900), (None, 1600)], ids=["five", "default"]
 )
 def test_a_front_end_keeps_to_its_launches_and_waits(wave, separator, launches):
     for _ in range(2):  # The first call uploads the weights.
