@@ -49,3 +49,11 @@ def test_help_does_not_wait_for_torch():
     assert "separator=" in printed
     assert "numpy" not in printed
     assert " torch\n" not in printed
+
+
+def test_the_default_does_not_import_the_compiler():
+    script = (
+        "import sys, torch, torchbss; torchbss.FrontEnd()(torch.randn(1, 2, 8000));"
+        "assert not {'torch._dynamo', 'triton'} & {*sys.modules}"
+    )
+    python("-c", script)

@@ -24,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(sys.argv[1:] if argv is None else argv)
     if argv is None:  # The process is ours, and its imports would set off many vain collections.
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        # Triton would report frozen objects as leaks.
+        atexit.register(lambda: "triton" in sys.modules or gc.freeze())
     try:
         with as_memory_error():
             return _run(args) or 0

@@ -17,8 +17,8 @@ NOTES = {
     Status.CLEARER_REFERENCE: "another channel hears a talker far better, and is their reference",
     Status.PROCESSED_CHANNEL: "a channel that is a processed mix of others was left out{dropped}",
     Status.NO_SPEECH: "no speech was heard, so channel {reference} was copied",
-    Status.SEVERAL_TALKERS: "several talk at once, and the loudest was kept; give a cue to choose, "
-    "or use `torchbss separate`",
+    Status.SEVERAL_TALKERS: "where several talk at once, the loudest was kept; give a cue to "
+    "choose, or use `torchbss separate`",
     Status.DEPENDENT_CHANNEL: "a channel that only repeats others was left out",
     Status.UNALIGNED_CHANNEL: "a device could not be aligned with the others, so the best group "
     "that shares a clock was used{dropped}",

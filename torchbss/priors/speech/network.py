@@ -91,8 +91,10 @@ class Block(nn.Module):
     def __init__(self, dilation: int) -> None:
         super().__init__()
         self.dilation = dilation
-        self.taps = nn.Parameter(0.3 * torch.randn(WIDTH, TAPS) + (torch.arange(TAPS) == TAPS // 2))
-        self.mean = nn.Parameter(0.3 * torch.randn(WIDTH))
+        self.taps, self.mean = (nn.Parameter(torch.empty(WIDTH, *n)) for n in ([TAPS], []))
+        if not self.taps.is_meta:  # Arithmetic there would import the compiler, which is slow.
+            nn.init.normal_(self.taps, std=0.3).detach()[:, TAPS // 2] += 1
+            nn.init.normal_(self.mean, std=0.3)
         self.into, self.out_of = nn.Linear(WIDTH, 2 * GATED), nn.Linear(GATED, WIDTH)
 
     def forward(self, h: Tensor, share: Tensor) -> Tensor:
