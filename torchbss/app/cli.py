@@ -24,8 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(sys.argv[1:] if argv is None else argv)
     if argv is None:  # The process is ours, and its imports would set off many vain collections.
         gc.set_threshold(100_000)
-        # Triton would report frozen objects as leaks.
-        atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+        atexit.register(_skip_the_last_collection)
     try:
         with as_memory_error():
             return _run(args) or 0
@@ -34,6 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _skip_the_last_collection() -> None:
+    if "triton" not in sys.modules:  # It would report frozen objects as leaks.
+        gc.freeze()
 
 
 def _run(args: Namespace) -> int | None:

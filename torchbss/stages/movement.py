@@ -24,6 +24,7 @@ LEAST_BINS, MOST_BINS = 24, 80  # of it that are looked at
 FAINT = 0.3  # A block counts for less once it has under this share of a bin's mean speech power.
 LOADING = 1e-4
 LEVEL_FRAMES, QUIETEST = 81, 0.03  # the span of a talker's level, and its least share of the mean
+
 AGREEMENT = 0.6  # the share of its agreement with its neighbours, under which a block has moved
 CROWDED_AGREEMENT = 0.35  # Of talkers who speak at once, each is the louder now and then.
 MARGIN = 0.02  # the least loss of agreement, which is one for a point source without noise
@@ -43,9 +44,9 @@ def moving_blocks(mixture: Mixture, verdict: Verdict, power: Tensor) -> Tensor:
     band = slice(first, end, -((first - end) // MOST_BINS))
     white = lay_out(mixture.spectra[:, band], lengths).project(mixture.whiten[:, band])
     C = precise(unfold(white.covariances(noise[:, band])[:, :, 0]))
-    eye, power = identity_like(C.real), diagonal(C)
-    C = C + LOADING * power.mean(2)[..., None, None] * eye
-    Z = white.project(cholesky(C, torch.zeros_like(power))[1]).spectra()
+    eye, own = identity_like(C.real), diagonal(C)
+    C = C + LOADING * own.mean(2)[..., None, None] * eye
+    Z = white.project(cholesky(C, torch.zeros_like(own))[1]).spectra()
     V = in_blocks(Z, lengths, BLOCK).covariances(split_blocks(target[:, band], BLOCK))
     V = V[:, :, 0].unflatten(0, inside.shape)  # (batch, block, freq, mic, mic), packed
 
@@ -53,7 +54,7 @@ def moving_blocks(mixture: Mixture, verdict: Verdict, power: Tensor) -> Tensor:
     scale = inverse(trace + FAINT * trace.sum(1, keepdim=True) / inside.sum(1).view(-1, 1, 1))
     # Entries off the diagonal stand for two, so products of these rows are traces of products.
     signatures = (V * scale[..., None, None] * (2 - eye).sqrt().to(V.dtype)).flatten(2)
-    mics = (power > 0).sum(2).amax(1).clamp_min(1)[:, None]
+    mics = (own > 0).sum(2).amax(1).clamp_min(1)[:, None]
     pairs = zip(_products(signatures), _products(trace * scale), strict=True)
     near, far = (alike / (most + TINY) - 1 / mics for alike, most in pairs)
 
