@@ -286,3 +286,10 @@ X, C = torch.ones(2, 5, 3, 20, dtype=torch.cfloat), torch.ones(2, 5, 3, 3, dtype
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_block_longer_than_the_recording_takes_no_more_memory():
+    X, W, block = noisy(1, 3, 2, 20), torch.randn(1, 3, 1, 4, dtype=torch.cdouble), 10**12
+    assert_close(F.covariance(X, block=block)[:, 0], F.covariance(X), 1e-6)
+    whole = F.apply_filters(F.Filters(W, (0, 1)), X)
+    assert_close(F.apply_filters(F.Filters(W[:, None], (0, 1), block), X), whole, 1e-6)

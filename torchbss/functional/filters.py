@@ -96,7 +96,7 @@ def apply_filters(W: Tensor | Filters, X: Tensor, lengths: Lengths = None) -> Te
     X = check_spectra(X)
     filters, counts = _as_filters(W, X), check_lengths(lengths, X, "frame")
     weights, lags, block = filters.weights.flatten(0, -4), filters.lags, filters.block
-    if block is None:
+    if block is None or _spans_all(block, X):
         x = lay_out(X, counts)
         return (x.project_past(weights, lags) if lags[1:] else x.project(weights)).spectra()
     # Each block is an item, and starts with the earlier frames that its taps reach.
@@ -154,6 +154,11 @@ def _as_filters(W: Tensor | Filters, X: Tensor) -> Filters:
     return (W if isinstance(W, Filters) else Filters(W)).checked(X)
 
 
+def _spans_all(block: int, values: Tensor) -> bool:
+    """Such a block needs no padding. A traced program must not depend on the length, though."""
+    return not torch.compiler.is_compiling() and block >= values.shape[3]
+
+
 def in_blocks(X: Tensor, lengths: Tensor, block: int | None) -> Frames:
     """Each block becomes an item."""
     if block is not None:
@@ -164,7 +169,7 @@ def in_blocks(X: Tensor, lengths: Tensor, block: int | None) -> Frames:
 
 def split_blocks(values: Tensor, block: int | None) -> Tensor:
     """(batch, freq, row, frame) as (batch · blocks, freq, row, block), filled up with zeros."""
-    if block is None:
+    if block is None or _spans_all(block, values):
         return values
     blocks = (values.shape[3] + block - 1) // block
     by_frame = pad(values.permute(0, 3, 2, 1), (0, 0, 0, 0, 0, blocks * block - values.shape[3]))

@@ -106,14 +106,16 @@ class SpeechExtractor(TurnByTurn):
         D = mixture.whiten  # The loading is hiss in proportion to each channel's own power.
         hiss = pack_hermitian((D * norm2(mixture.colour).mT @ D.mH).to(u.dtype))
         hiss = hiss * (LOADING * u.inverse_length.real)
-        moving = None
+        moving = weights = None
         if self.n_iter and not (mixture.is_aimed or listener.truncate):
-            moving = moving_blocks(mixture, estimate.verdict, estimate.power) & ~alone[:, 0, 0]
+            weights = estimate.verdict.weights(estimate.power, u.lengths)
+            moving = moving_blocks(mixture, estimate.verdict, *weights[1:]) & ~alone[:, 0, 0]
         if moving is not None and maybe(moving):
             listener.gains = levelling(estimate.power, u.lengths, moving)
-            estimate = listener.hear(y, None, u, v)
+            estimate, weights = listener.hear(y, None, u, v), None
         for left in reversed(range(self.n_iter - (solved and self.n_iter > 1))):
-            past, noise, target = estimate.verdict.weights(estimate.power, u.lengths)
+            past, noise, target = weights or estimate.verdict.weights(estimate.power, u.lengths)
+            weights = None  # Those from the look for movement serve only the first iteration.
             first, later, loading = estimate.verdict.loadings().unbind(1)
             if mixture.absence is not None:
                 absence = by_frame(mixture.absence[:, :, :1])

@@ -32,10 +32,9 @@ SPEAKING = 0.03  # the least mean of the talker's share, so that a pause is no m
 
 
 @torch.no_grad()
-def moving_blocks(mixture: Mixture, verdict: Verdict, power: Tensor) -> Tensor:
-    """A mask, (batch, block), from the prior's verdict on the reference, which has this power."""
-    weights = *verdict.weights(power, mixture.lengths)[1:], verdict.gain()
-    noise, target, gain = (part.mT[:, :, None] for part in weights)
+def moving_blocks(mixture: Mixture, verdict: Verdict, noise: Tensor, target: Tensor) -> Tensor:
+    """A mask, (batch, block), from the prior's verdict on the reference and two of its weights."""
+    noise, target, gain = (part.mT[:, :, None] for part in (noise, target, verdict.gain()))
     lengths, bins = mixture.lengths, mixture.frames.bins
     inside = valid((lengths + BLOCK - 1) // BLOCK, (gain.shape[3] + BLOCK - 1) // BLOCK)
     first, end = (int(2 * hertz / (mixture.sample_rate or 16000) * (bins - 1)) for hertz in BAND)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ... import linalg
 from .kernels import Tensor
-from .registers import load, scale, store
+from .registers import inner, load, scale, store
 from .tiles import (
     TINY,
     Tile,
@@ -69,7 +69,7 @@ def iterated_back(v: Tile, P: Tile, dv: Tile, i: Tensor, j: Tensor, size: Tensor
     dP = tl.zeros_like(P[0]), tl.zeros_like(P[0])
     for undone in range(STEPS):
         before, after, factor = _stepped(v, power, STEPS - undone)
-        along = tl.where(undone == 0, total(dv[0] * after[0] + dv[1] * after[1]), 0)
+        along = tl.where(undone == 0, total(inner(dv, after)), 0)
         column = adjoint(scale(factor, minus(dv, scale(along, after))))
         dP, dv = plus(dP, times(column, before)), summed(times(conj(column), power), 1)
     for undone in range(SQUARINGS):
@@ -93,7 +93,7 @@ def _stepped(v: Tile, power: Tile, count: Tensor) -> tl.tuple:
 
 @triton.jit
 def _inverse_norm(A: Tile) -> Tensor:
-    return tl.rsqrt(total(A[0] * A[0] + A[1] * A[1]) + TINY * TINY)
+    return tl.rsqrt(total(inner(A, A)) + TINY * TINY)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .eigen import iterated, iterated_back
 from .kernels import Tensor
-from .registers import load, scale, store
+from .registers import inner, load, scale, store
 from .tiles import (
     LOADING,
     TINY,
@@ -92,7 +92,7 @@ def projections_back(
 
         dA, du = _step_back(A, u, dA, k, j)
         du = plus(du, adjoint(load(grad + (first + k) * size + j, j < size)))
-        along = -0.5 * total(du[0] * u[0] + du[1] * u[1]) * gain
+        along = -0.5 * total(inner(du, u)) * gain
         dx, da = scale(gain, plus(du, scale(along, a))), scale(along, u)
         dX, d_pair = times(dx, h), times(da, h)
         if leads:
@@ -154,7 +154,7 @@ def _pencil(packed: Tensor, pair: Tile, X: Tile, i: Tensor, j: Tensor, size: Ten
 def _filter(pair: Tile, X: Tile, h: Tile) -> tl.tuple:
     """The column u, the mixing vector a that it is for, and the gain that gave it unit cost."""
     a, x = summed(times(pair, conj(h)), 2), summed(times(X, conj(h)), 2)
-    gain = tl.rsqrt(total(x[0] * a[0] + x[1] * a[1]) + TINY * TINY)
+    gain = tl.rsqrt(total(inner(x, a)) + TINY * TINY)
     return scale(gain, x), a, gain
 
 
