@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from ._util.trees import map_tensors
+from .separators.online.speech import SpeechState
 from .separators.online.state import OnlineState, Streams, loadable, zeroed
+from .stages.fir import FIRState
 
 
 class StreamState(NamedTuple):
@@ -21,7 +23,8 @@ class StreamState(NamedTuple):
     pending: Tensor  # input that later frames need, (batch, mic, sample)
     overlap: Tensor  # output that later frames add to, (batch, source, n_fft - hop)
     status: Tensor  # (batch,) flags of `Status`, for the last chunk
-    separator: OnlineState
+    separator: OnlineState | SpeechState
+    fir: FIRState | None = None  # in the place of `overlap`, where the latency calls for it
 
     def detach(self) -> "StreamState":
         """The state without its autograd history."""
@@ -47,7 +50,8 @@ class StreamState(NamedTuple):
             overlap=zeroed(self.overlap, streams),
             status=zeroed(self.status, streams),
             separator=self.separator.reset(streams),
+            fir=map_tensors(lambda tensor: zeroed(tensor, streams), self.fir),
         )
 
 
-loadable(StreamState)
+loadable(FIRState, StreamState)

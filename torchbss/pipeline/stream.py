@@ -1,22 +1,24 @@
 """Live waveforms in, live waveforms out."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .._util.cache import fitting
 from .._util.checks import check_range, check_wave
+from .._util.constants import constant
 from .._util.eager import eager_with
-from ..cues import Cue
-from ..separators import OnlineAuxIVA, OnlineSeparator
+from ..cues import Activity, Cue
+from ..separators import OnlineAuxIVA
+from ..separators.online.adaptive import Adaptive
 from ..separators.online.state import FORMAT, check_kind, check_state
+from ..stages.fir import FIR, lead_of
 from ..stages.offset import without_frame_offsets
 from ..stages.status import Status, joined
-from ..stages.stft import STFT, frame_length
+from ..stages.stft import STFT
 from ..streaming import StreamState
-
-# A filter must outlast most of the room's response to tell talkers apart.
-FRAME_SECONDS, LEAST_FRAME = 0.128, 2048
 
 
 class StreamingFrontEnd(nn.Module):
@@ -25,43 +27,49 @@ class StreamingFrontEnd(nn.Module):
     Args:
         separator: `OnlineAuxIVA()` by default.
         sample_rate: In Hz.
-        n_fft: The frame length. By default the power of two nearest to 128 ms, and at least 2048.
+        n_fft: The frame length. By default 64 ms for `OnlineSpeechExtractor`; for the others the
+            power of two nearest to 128 ms, and at least 2048.
         hop: By default a quarter of the frame.
+        max_latency: In seconds. Under a frame, the filters are applied to the waveform, without
+            the part that looks further ahead. By default the latency is a frame.
     """
 
     def __init__(
         self,
-        separator: OnlineSeparator | None = None,
+        separator: Adaptive | None = None,
         sample_rate: float = 16000,
         *,
         n_fft: int | None = None,
         hop: int | None = None,
+        max_latency: float | None = None,
     ) -> None:
         super().__init__()
-        if separator is not None and not isinstance(separator, OnlineSeparator):
+        if separator is not None and not isinstance(separator, Adaptive):
             raise TypeError(f"separator must be a module such as OnlineAuxIVA(), got {separator!r}")
         self.sample_rate = check_range(sample_rate, "sample_rate")
         self.separator = OnlineAuxIVA() if separator is None else separator
-        default = max(frame_length(FRAME_SECONDS, sample_rate), LEAST_FRAME)
-        self.stft = STFT.with_defaults(default, n_fft, hop)
+        self.stft = STFT.with_defaults(self.separator.frame_length(sample_rate), n_fft, hop)
+        if max_latency is not None:
+            max_latency = check_range(max_latency, "max_latency", "[0, inf)")
+        self.max_latency = max_latency
 
     @property
     def latency(self) -> int:
         """In samples: output n is returned by the time that input n + latency has been given."""
-        return self.stft.n_fft - 1
+        return self.stft.n_fft - 1 if (delay := self._delay()) is None else delay
 
     def sizes(
         self, chunk: Tensor, state: StreamState | None = None, cue: Cue | None = None
     ) -> dict[str, int]:
         """Those of the results of `forward` that vary, for the compiler."""
         shared = self.stft.n_fft - self.stft.hop
-        pending, lead_in = (
-            (shared,) * 2 if state is None else (state.pending.shape[2], state.lead_in)
-        )
+        pending = shared if state is None else state.pending.shape[2]
+        lead_in = self._lead_in() if state is None else state.lead_in
         total = pending + chunk.shape[2]
         done = (total - shared) // self.stft.hop * self.stft.hop
-        dropped = min(done, lead_in)
-        return {".0": done - dropped, ".1.lead_in": lead_in - dropped, ".1.pending": total - done}
+        made = done if self._delay() is None else chunk.shape[2]
+        dropped = min(made, lead_in)
+        return {".0": made - dropped, ".1.lead_in": lead_in - dropped, ".1.pending": total - done}
 
     @eager_with(sizes)
     def forward(
@@ -74,6 +82,8 @@ class StreamingFrontEnd(nn.Module):
         """
         signal = check_wave(chunk, may_be_empty=True)
         state = self._fresh(signal) if state is None else self._checked(state, signal)
+        if isinstance(cue, Activity) and self.separator.takes_activity:
+            cue = self._on_frames(cue)
         clean = signal.nan_to_num(0, 0, 0)
         frames = fitting(
             signal, len(signal) * signal.shape[1] * self.stft.n_fft * signal.itemsize, 16
@@ -91,38 +101,78 @@ class StreamingFrontEnd(nn.Module):
     def flush(self, state: StreamState) -> Tensor:
         """The output that is still owed, taking the input to end here. The state stays usable."""
         check_state(state, StreamState)
-        owed = state.pending.shape[2] - state.lead_in
+        owed = (state.pending.shape[2] if state.fir is None else self.latency) - state.lead_in
         offset = state.pending.mean(2, keepdim=True)  # Dropping to zero from it would click.
         return self(offset.expand(-1, -1, self.latency), state)[0][..., :owed].to(state.dtype)
 
     def extra_repr(self) -> str:
-        return f"sample_rate={self.sample_rate:g}, n_fft={self.stft.n_fft}, hop={self.stft.hop}"
+        limit = "" if self.max_latency is None else f", max_latency={self.max_latency:g}"
+        frames = f"n_fft={self.stft.n_fft}, hop={self.stft.hop}"
+        return f"sample_rate={self.sample_rate:g}, {frames}{limit}"
+
+    def _on_frames(self, cue: Activity) -> Activity:
+        """Its values at the middle of each frame. Without a rate, it has one for each sample."""
+        cue, (n_fft, hop) = Activity(cue.values, cue.rate or self.sample_rate), vars(self.stft).values()
+        end = math.ceil(cue.values.shape[-1] * self.sample_rate / (cue.rate or 1))
+        middles = torch.arange(hop - n_fft // 2, end + hop, hop, device=cue.values.device)
+        return cue.at(middles.clamp_min(0), self.sample_rate)
+
+    def _delay(self) -> int | None:
+        """That of the filter on the waveform, or None where the inverse STFT is as good."""
+        if self.max_latency is None:
+            return None
+        most = max(math.floor(self.max_latency * self.sample_rate + 1e-6) - 1, 0)
+        if (least := self.separator.least_lead) is not None:
+            return min(most, round((lead_of(self.stft, 0) - least) * self.stft.hop))
+        return most if most < self.stft.n_fft - 1 else None
+
+    def _fir(self, mics: int) -> FIR | None:
+        delay = self._delay()
+        return None if delay is None else FIR(self.stft, delay, self.separator.lags(mics))
+
+    def _lead_in(self) -> int:
+        return self.stft.n_fft - self.stft.hop if (delay := self._delay()) is None else delay
 
     def _advance(
         self, piece: Tensor, state: StreamState, cue: Cue | None
     ) -> tuple[Tensor, StreamState]:
-        signal = torch.cat([state.pending, piece], 2)
-        if signal.shape[2] < self.stft.n_fft and cue is None:
-            return state.overlap[..., :0], state._replace(pending=signal)
-        X = without_frame_offsets(self.stft.whole_frames(signal))
-        Y, separator = self.separator(X, state.separator, cue, sample_rate=self.sample_rate)
-        y, overlap = self.stft.resume(Y, state.overlap)
-        done = y.shape[2]
+        signal, fir = torch.cat([state.pending, piece], 2), self._fir(piece.shape[1])
+        found, separator = None, state.separator
+        if signal.shape[2] >= self.stft.n_fft or cue is not None:
+            X = without_frame_offsets(self.stft.whole_frames(signal))
+            if fir is None:
+                found, separator = self.separator(X, separator, cue, sample_rate=self.sample_rate)
+            else:
+                rate = self.sample_rate
+                found, separator = self.separator.advance(X, separator, cue, rate, fir.lead)
+        shared, overlap, kept = self.stft.n_fft - self.stft.hop, state.overlap, state.fir
+        if fir is not None and kept is not None:
+            sizes = piece.shape[1], overlap.shape[1]
+            initial = constant(self.separator.initial(*sizes), piece.dtype, piece.device)
+            done = state.pending.shape[2] - shared
+            y, kept = fir(kept, signal[..., shared:], done, found, initial)
+        elif found is None:
+            y = overlap[..., :0]
+        else:
+            y, overlap = self.stft.resume(found, overlap)
+        used = (signal.shape[2] - shared) // self.stft.hop * self.stft.hop
         return y[..., state.lead_in :], state._replace(
-            lead_in=max(state.lead_in - done, 0),
-            pending=signal[..., done:].clone(),
+            lead_in=max(state.lead_in - y.shape[2], 0),
+            pending=signal[..., used:].clone(),
             overlap=overlap.clone(),
             separator=separator,
+            fir=kept,
         )
 
     def _fresh(self, signal: Tensor) -> StreamState:
         """Zeros go before the stream, so that its first sample is in as many frames as any."""
-        n_fft, hop = self.stft.n_fft, self.stft.hop
+        n_fft, hop, fir = self.stft.n_fft, self.stft.hop, self._fir(signal.shape[1])
         pending = pad(signal[..., :0].detach(), (0, n_fft - hop))
         Y, separator = self.separator(self.stft.whole_frames(pending))
-        overlap = pending[:, : Y.shape[2]]
-        settings = self.sample_rate, n_fft, hop, signal.dtype, n_fft - hop
-        return StreamState(FORMAT, *settings, pending, overlap, separator.status, separator)
+        overlap = pending[:, : Y.shape[2], : None if fir is None else 0]
+        settings = self.sample_rate, n_fft, hop, signal.dtype, self._lead_in()
+        parts = separator.status, separator, fir and fir.fresh(signal, Y.shape[2])
+        return StreamState(FORMAT, *settings, pending, overlap, *parts)
 
     def _checked(self, state: StreamState, signal: Tensor) -> StreamState:
         check_state(state, StreamState)
@@ -131,6 +181,9 @@ class StreamingFrontEnd(nn.Module):
             raise ValueError(
                 f"the state is for (sample_rate, n_fft, hop) = {state[1:4]}, not {ours}"
             )
+        if (delay := state.fir and state.fir.delay) != self._delay():
+            latency = self.stft.n_fft - 1 if delay is None else delay
+            raise ValueError(f"the state is for another max_latency, of {latency} samples")
         if pending.shape[:2] != signal.shape[:2]:
             raise ValueError(
                 f"the state is for (batch, mic) = {tuple(pending.shape[:2])}, "

@@ -12,7 +12,7 @@ from .gss import GSS
 from .loop import Iteration, repeated
 from .ngiva import NGIVA
 from .ogive import OGIVE
-from .online import OnlineAuxIVA, OnlineNGIVA, OnlineSeparator, OnlineState
+from .online import OnlineAuxIVA, OnlineNGIVA, OnlineSeparator, OnlineSpeechExtractor, OnlineState
 from .passthrough import Passthrough
 from .speech import SpeechExtractor
 
@@ -32,6 +32,7 @@ __all__ = [
     "OnlineAuxIVA",
     "OnlineNGIVA",
     "OnlineSeparator",
+    "OnlineSpeechExtractor",
     "OnlineState",
     "Passthrough",
     "Separator",

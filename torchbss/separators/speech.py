@@ -124,8 +124,8 @@ class SpeechExtractor(TurnByTurn):
 
             V = z.covariances(torch.stack([noise, target], 2).transpose(1, 3))
             v, load = v.detach() if listener.truncate else v, loading[..., None, None] * hiss
-            V = _loaded(v, V, listener.inverse_power, load)
-            w, a = _distortionless(v := least_eigenvector(v, V), V, image)
+            V = loaded(v, V, listener.inverse_power, load)
+            w, a = distortionless(v := least_eigenvector(v, V), V, image)
             if left and not listener.truncate and maybe(crowded):
                 # Of talkers who are equally loud, the prior may favour another in each band.
                 # Independence ties the bands to one of them.
@@ -183,6 +183,12 @@ class SpeechExtractor(TurnByTurn):
         return postfiltered(fit, mixture, postfilter)
 
 
+def ridges(first: Tensor, later: Tensor, taps: int) -> Tensor:
+    """For each tap of the prediction, in frames, from the prior's factors (batch, freq)."""
+    others = (RIDGE_PER_LAG * lag * later for lag in range(2, 1 + taps))
+    return torch.stack([FIRST_RIDGE * first, *others], 2)
+
+
 def _is_masked(mixture: Mixture) -> bool:
     return isinstance(mixture.whole_cue[0], Mask)
 
@@ -195,8 +201,7 @@ def _dereverberated(
     # Earlier iterations only serve the prior, for which half of the taps will do.
     taps = min(round(WEIGHTS / u.channels), MOST_TAPS) // (1 if is_last else 2)
     lags = range(1, 1 + max(taps, 1 + is_last))
-    ridge = torch.stack([FIRST_RIDGE * first, *(RIDGE_PER_LAG * k * later for k in lags[1:])], 2)
-    ridge = ridge * (weight * listener.mean_power).sum(1)[..., None]
+    ridge = ridges(first, later, len(lags)) * (weight * listener.mean_power).sum(1)[..., None]
     G = u.regress(by_bin(weight), ridge.repeat_interleave(u.channels, 2), lags)[0]
     eye = identity_like(listener.image).expand(*G.shape[:2], -1, -1)
     prediction = torch.cat([eye, torch.where(skip, 0, -G)], 3)
@@ -215,19 +220,19 @@ def _followed(
         for part in (V[:, :, :1], listener.inverse_power, listener.image, *usual)
     )
     V, moving = torch.cat([noise, gain[..., None] * target], 2), moving.reshape(-1, 1, 1, 1)
-    own_w, own_a = _distortionless(least_eigenvector(v, V), V, image)
+    own_w, own_a = distortionless(least_eigenvector(v, V), V, image)
     return torch.where(moving, own_w, w), torch.where(moving, own_a, a)
 
 
 @each_bin
-def _loaded(_: Tensor, V: Tensor, scale: Tensor, hiss: Tensor) -> Tensor:
+def loaded(_: Tensor, V: Tensor, scale: Tensor, hiss: Tensor) -> Tensor:
     """The packed covariances of noise and target, with hiss added to the first."""
     noise, target = scale * V[:, :, 0], scale * V[:, :, 1]
     return torch.cat([(noise + mean_diagonal(noise) * hiss)[:, :, None], target[:, :, None]], 2)
 
 
 @each_bin
-def _distortionless(v: Tensor, V: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+def distortionless(v: Tensor, V: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
     """wᴴ and aᴴ, from w as a unit row."""
     a = v @ unfold(V[:, :, 1])
     return v * (dot(image, a) / (dot(a, v).real + TINY)), a * (norm2(a) + TINY**2).rsqrt()

@@ -57,7 +57,7 @@ class STFT:
         if wave.shape[2] < self.n_fft:
             shape = len(wave), self.n_fft // 2 + 1, wave.shape[1], 0
             return wave.new_zeros(shape, dtype=wave.dtype.to_complex())
-        window, _ = _windows(self, wave.dtype, wave.device)
+        window, _ = windows(self, wave.dtype, wave.device)
         return fourier.analyse(wave, window, self.hop)
 
     def resume(self, Y: Tensor, overlap: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +68,7 @@ class STFT:
         done = Y.shape[3] * self.hop
         if not done:
             return overlap[..., :0], overlap
-        _, window = _windows(self, overlap.dtype, overlap.device)
+        _, window = windows(self, overlap.dtype, overlap.device)
         total = fourier.overlap_add(fourier.segments(Y, window), self.hop, overlap)
         return total[..., :done], total[..., done : done + overlap.shape[2]]
 
@@ -84,7 +84,7 @@ class STFT:
             )
         lengths = torch.full((1,), samples, device=Y.device) if lengths is None else lengths
         lengths = torch.as_tensor(lengths, device=Y.device)
-        window, _ = _windows(self, Y.dtype.to_real(), Y.device)
+        window, _ = windows(self, Y.dtype.to_real(), Y.device)
         inner = slice(self.n_fft // 2, self.n_fft // 2 + samples)
         wave = fourier.synthesise(Y, window, self.hop)[..., inner]
         present = valid(self.frames(lengths), Y.shape[-1])[:, None, :, None]
@@ -96,7 +96,7 @@ class STFT:
 
 
 @kept
-def _windows(stft: STFT, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+def windows(stft: STFT, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """The analysis window, and the synthesis window that undoes it in an endless stream."""
     window = torch.hann_window(stft.n_fft, dtype=dtype, device=device)
     envelope = pad(window.square(), (0, -stft.n_fft % stft.hop)).view(-1, stft.hop)

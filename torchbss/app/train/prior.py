@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from ...linalg import abs2, inverse
 from ...objectives import sdr
+from ...priors.speech.causal import AHEAD
 from ...separators import SpeechExtractor
 from ...stages import Mixture
-from ...stages.speech import Listener
+from ...stages.speech import Judged, Listener
 from ...stages.stft import STFT
 from .everyday import Lesson
 from .module import Training
@@ -19,7 +20,7 @@ COMPRESSION = 0.4  # the power that amplitudes are raised to
 PHASE = 0.25  # the share of the spectral error that minds phase
 CEILING = 45.0  # dB. More SDR than this earns little.
 # The loss is in decibels: spectral error, less SDR, plus these.
-ENVELOPES, FACTS, EARLIER = 30.0, 6.0, 0.3
+ENVELOPES, FACTS, EARLIER, QUICK = 30.0, 6.0, 0.3, 0.5
 RARE = 2.0  # A scene with no speech, or with several talkers, counts so many times for its facts.
 
 
@@ -52,6 +53,10 @@ class PriorTraining(Training):
         wrong = binary_cross_entropy_with_logits(facts, truth, 1 + (RARE - 1) * is_rare.float())
         scores = {"spectra": errors[:, -1].mean(), "facts": wrong}
         loss = (errors * shares).sum(1).mean() + FACTS * wrong
+        quick = _quickly_filtered(rounds[-1])
+        for name, y in zip(("now", "ahead"), quick, strict=False):
+            scores[name] = _spectral_error(y, target, size, speaks).mean()
+            loss = loss + QUICK * scores[name]
         if self.sdr:
             Y = torch.stack(estimates[1:] or estimates, 2).permute(0, 3, 2, 1)
             y, count = front.stft.inverse(Y, samples), speaks.sum().clamp_min(1)
@@ -60,9 +65,23 @@ class PriorTraining(Training):
             likeness = _envelope_correlation(y[:, -1], dry, front.sample_rate)
             earned = self.sdr * (capped * shares[-y.shape[1] :]).sum(1) + ENVELOPES * likeness
             loss = loss - (speaks * earned).mean()
+            if quick:
+                soonest = front.stft.inverse(quick[1].mT[:, :, None], samples)[:, 0]
+                alike = _envelope_correlation(soonest, dry, front.sample_rate)
+                loss = loss - QUICK * ENVELOPES * (speaks * alike).mean()
             scores["sdr"] = (speaks * each[:, -1]).sum() / count
             scores["envelopes"] = (speaks * likeness).sum() / count
         return scores | {"loss": loss}
+
+
+def _quickly_filtered(found: Judged) -> list[Tensor]:
+    """The output with a causal network's gains for its newest frame, and with those for later."""
+    logits, bands = found.verdict
+    if logits.quick is None:
+        return []
+    now, ahead = logits.quick.unbind(1)
+    ahead = pad(ahead, (0, 0, AHEAD, -AHEAD))
+    return [found.output.detach() * bands.spread(gain.sigmoid()) for gain in (now, ahead)]
 
 
 def _compressed(Y: Tensor) -> tuple[Tensor, Tensor]:

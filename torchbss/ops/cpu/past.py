@@ -138,7 +138,7 @@ def _regress(
     k: int, lengths: Array, lags: Array, G: Array, ridge: Array, B: Array, Z: Array, out: Array
 ) -> None:
     (b, block), mics, size = divmod(k, Z.shape[2]), Z.shape[3], ridge.shape[2]
-    lanes, runs = min(LANES, out.shape[1] - block * LANES), -(-size // FRAMES)
+    lanes = min(LANES, out.shape[1] - block * LANES)
     R, last = aligned((size + mics + 1, size, 2, LANES), np.float32), size + mics
     _covariance(lengths[b], lags, G, Z, b, block, R[: size if len(B) else last])
     rounding = aligned((size, LANES), np.float32)
@@ -148,7 +148,47 @@ def _regress(
         for m in range(mics * (len(B) > 0)):
             entry = B[b, block * LANES + f, m, n]
             R[size + m, n, 0, f], R[size + m, n, 1, f] = entry.real, entry.imag
+    L = _solved(R, rounding)
+    for f, m, n in np.ndindex(lanes, mics + 1, size):
+        out[b, block * LANES + f, m, n] = complex(L[size + m, 0, n, f], L[size + m, 1, n, f])
 
+
+@task
+def _recurse(
+    k: int, lags: Array, G: Array, keep: Array, ridge: Array, C: Array, Z: Array, held: tuple
+) -> None:
+    (old, new, out), (b, block), mics = held, divmod(k, Z.shape[2]), Z.shape[3]
+    size, first = out.shape[3], block * LANES
+    lanes = min(LANES, out.shape[1] - first)
+    R = aligned((size + mics + 1, size, 2, LANES), np.float32)
+    _covariance(G.shape[1], lags, G, Z, b, block, R[: size + mics])
+    row = np.uint64(0)
+    for i in range(size + mics):
+        for j in range(min(i + 1, size)):
+            for part in range(2):
+                for f in range(LANES):
+                    at = np.uint64(first + f)
+                    R[i, j, part, f] += keep[b] * old[b, row, at]
+                    new[b, row, at] = R[i, j, part, f]
+                row += np.uint64(1)
+    rounding = aligned((size, LANES), np.float32)
+    for f, tap, i in np.ndindex(lanes, len(lags), mics):
+        n, scale = tap * mics + i, ridge[b, first + f, tap]
+        rounding[n, f] = LOADING * R[n, n, 0, f]
+        R[n, n, 0, f] += rounding[n, f]
+        for j in range(i + 1):
+            R[n, n - i + j, 0, f] += scale * C[b, first + f, i, j].real
+            R[n, n - i + j, 1, f] += scale * C[b, first + f, i, j].imag
+    L = _solved(R, rounding)
+    for f, m, n in np.ndindex(lanes, mics, size):
+        out[b, first + f, m, n] = complex(L[size + m, 0, n, f], L[size + m, 1, n, f])
+
+
+@task
+def _solved(R: Array, rounding: Array) -> Array:
+    """Planes whose rows past R's square hold the solution, and then what `rounding` moved."""
+    last, size = len(R) - 1, R.shape[1]
+    runs = -(-size // FRAMES)
     L = aligned((last + 1, 2, runs * FRAMES, LANES), np.float32)
     pivots = aligned((size, LANES), np.float32)
     pivots += 1
@@ -168,8 +208,7 @@ def _regress(
                 R[last, j, 0, f] += rounding[j, f] * L[i, 0, j, f]
                 R[last, j, 1, f] += rounding[j, f] * L[i, 1, j, f]
     _forward(R, last, last + 1, L, pivots)
-    for f, m, n in np.ndindex(lanes, mics + 1, size):
-        out[b, block * LANES + f, m, n] = complex(L[size + m, 0, n, f], L[size + m, 1, n, f])
+    return L
 
 
 @kernel
@@ -194,3 +233,10 @@ def regress(
     out: Array,
 ) -> None:
     parallel_for(threads, len(Z) * Z.shape[2], _regress, (lengths, lags, G, ridge, B, Z, out))
+
+
+@kernel
+def recurse(
+    threads: int, lags: Array, G: Array, keep: Array, ridge: Array, C: Array, Z: Array, *held: Array
+) -> None:
+    parallel_for(threads, len(Z) * Z.shape[2], _recurse, (lags, G, keep, ridge, C, Z, held))

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +16,11 @@ from ..._util.eager import without_autocast
 from ...linalg import inverse
 from ...ops import cleared
 from .bands import bands_for
+from .causal import CausalNetwork
 from .network import SpeechNetwork
 from .verdict import Verdict
 
-WEIGHTS = Path(__file__).with_name("weights.npz")
+WEIGHTS, CAUSAL_WEIGHTS = (Path(__file__).with_name(f"{n}.npz") for n in ("weights", "causal"))
 FLOOR, BLEND = 0.01, 0.6  # of the variance in a blind separator, as in `Smoothed`
 
 
@@ -31,11 +33,13 @@ class Speech(nn.Module):
     Args:
         learn: Whether to train the network. Its weights are then parameters.
         pretrained: Whether learning starts from the shipped weights, or from random ones.
+        causal: Whether it is the network for streams, which `OnlineSpeechExtractor` takes. If that
+            is not `pretrained`, it starts from the shipped weights of the batch network.
     """
 
     ragged = needs_rate = True
 
-    def __init__(self, learn: bool = False, pretrained: bool = True) -> None:
+    def __init__(self, learn: bool = False, pretrained: bool = True, causal: bool = False) -> None:
         super().__init__()
         self.learn, self.pretrained = (
             check_flag(learn, "learn"),
@@ -43,9 +47,12 @@ class Speech(nn.Module):
         )
         if not (learn or pretrained):
             raise ValueError("pretrained=False leaves random weights, so it needs learn=True")
-        self.network = SpeechNetwork() if learn else None
+        self.causal = check_flag(causal, "causal")
+        self.network = (CausalNetwork if causal else SpeechNetwork)() if learn else None
         if self.network is not None and pretrained:
-            self.network.load_state_dict(_stored())
+            self.network.load_state_dict(_stored(causal))
+        elif isinstance(self.network, CausalNetwork):
+            self.network.start_from(_shipped(False, torch.float32, torch.device("cpu")))
 
     def forward(
         self, power: Tensor, *, lengths: Tensor | None = None, sample_rate: float | None = None
@@ -75,6 +82,13 @@ class Speech(nn.Module):
         """The talker's share of one signal's amplitude, from its powers (batch, frame, freq)."""
         return self.judge([power], lengths, torch.ones_like(lengths), sample_rate).gain()
 
+    def network_for(self, like: Tensor) -> Any:
+        """The causal network, for powers of this precision and device."""
+        network = self.network or _shipped(True, like.dtype, like.device)
+        if (own := network.gain.weight.dtype) != like.dtype:
+            raise ValueError(f"the prior's weights are {own}, but the input is {like.dtype}")
+        return network
+
     def judge(
         self, powers: list[Tensor], lengths: Tensor, mics: Tensor, sample_rate: float | None
     ) -> Verdict:
@@ -84,7 +98,9 @@ class Speech(nn.Module):
         with without_autocast(like):
             pooled = [bands.pool(power) for power in powers]
             power = torch.stack(pooled + [torch.zeros_like(pooled[0])] * (3 - len(powers)), 1)
-            network = self.network or _shipped(like.dtype, like.device)
+            if self.causal:
+                return Verdict(self.network_for(like).whole(power, lengths, mics), bands)
+            network = self.network or _shipped(False, like.dtype, like.device)
             if network.gain.weight.dtype != like.dtype:
                 weights = {name: p.to(like.dtype) for name, p in network.named_parameters()}
                 return Verdict(functional_call(network, weights, (power, lengths, mics)), bands)
@@ -93,18 +109,18 @@ class Speech(nn.Module):
 
 @cache
 @torch.inference_mode(False)
-def _shipped(dtype: torch.dtype, device: torch.device) -> SpeechNetwork:
+def _shipped(causal: bool, dtype: torch.dtype, device: torch.device) -> Any:
     """Frozen weights belong to no module, so they stay out of its parameters and its state."""
     with _disable_current_modes() if torch.compiler.is_compiling() else nullcontext():
         with torch.device("meta"):  # No random numbers are drawn.
-            network = SpeechNetwork().requires_grad_(False)
-        weights = {name: weight.to(device, dtype) for name, weight in _stored().items()}
+            network = (CausalNetwork if causal else SpeechNetwork)().requires_grad_(False)
+        weights = {name: weight.to(device, dtype) for name, weight in _stored(causal).items()}
         network.load_state_dict(weights, assign=True)
         return network
 
 
-def _stored() -> dict[str, Tensor]:
-    with np.load(WEIGHTS, allow_pickle=False) as arrays:
+def _stored(causal: bool) -> dict[str, Tensor]:
+    with np.load(CAUSAL_WEIGHTS if causal else WEIGHTS, allow_pickle=False) as arrays:
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 

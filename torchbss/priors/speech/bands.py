@@ -12,6 +12,7 @@ from ..._util.eager import without_autocast
 BANDS = 192
 SPACING = 15.625  # Hz between the narrow bands, as between the bins of a 64 ms frame
 NARROW = 128  # bands, up to 2 kHz; the others widen geometrically
+CORE = 250.0, 4000.0  # Hz, which hold most of what tells talkers apart
 TOP = 8000.0  # Hz. Bins above it count for no band, and follow the last one.
 
 
@@ -20,6 +21,7 @@ class Bands(NamedTuple):
 
     into: Tensor  # (other bins, other bands): triangular means
     out_of: Tensor  # (other bands, other bins): linear interpolation
+    core: Tensor  # (bins,): one over their number for those in `CORE`, else zero
 
     def pool(self, power: Tensor) -> Tensor:
         same = BANDS - self.into.shape[1]
@@ -55,5 +57,6 @@ def _bands(bins: int, nyquist: float, dtype: torch.dtype, device: torch.device) 
     into = np.where(np.gradient(centres)[:, None] < step, between, into)
     into /= np.maximum(into.sum(1, keepdims=True), 1e-9)
     same = NARROW if step == SPACING and bins > NARROW else 0
-    pair = into[same:, same:].T, out_of[same:, same:]
-    return Bands(*(torch.tensor(matrix, dtype=dtype, device=device) for matrix in pair))
+    core = (hertz >= CORE[0]) & (hertz <= CORE[1])
+    parts = into[same:, same:].T, out_of[same:, same:], core / max(core.sum(), 1)
+    return Bands(*(torch.tensor(matrix, dtype=dtype, device=device) for matrix in parts))

@@ -32,6 +32,7 @@ class Logits(NamedTuple):
     filters: Tensor  # (batch, 4, frame, band): blend, and prediction, noise and target weights
     loading: Tensor  # (batch, 3, band): of the prediction's first tap, its others, and the filter
     facts: Tensor  # (batch, 2): that there is speech, and that several talk at once
+    quick: Tensor | None = None  # (batch, 2, frame, band): a causal network's earlier gains
 
 
 class SpeechNetwork(nn.Module):

@@ -50,17 +50,21 @@ class Verdict(NamedTuple):
 
         The first two are 1 / λ, with λ the talker's power, times a learned correction.
         """
-        gain, changes = self.logits.gain, self.logits.filters[:, 1:]
-        talker = self.bands.spread(gain.sigmoid().square()) * power
+        talker = self.bands.spread(self.logits.gain.sigmoid().square()) * power
         total = talker.sum(1, keepdim=True) + FAINT * power.sum(1, keepdim=True) + 1e-12
-        inverse = (talker * (lengths.view(-1, 1, 1) / total)).add_(FLOOR).reciprocal()
+        return *self.inverse_powers(talker * (lengths.view(-1, 1, 1) / total), power), self.share()
+
+    def inverse_powers(self, talker: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
+        """The first two `weights`, from the talker's power relative to its mean."""
+        inverse = (talker + FLOOR).reciprocal()
         sounding = power.sum(2, keepdim=True) > 0  # Digital silence has no echo to predict.
-        past, noise = (_bounded(changes[:, k], REACH) for k in range(2))
-        return (
-            inverse * self.bands.spread(past * sounding),
-            inverse * self.bands.spread(noise),
-            self.bands.spread((gain + changes[:, 2] - 1).sigmoid() + 1e-4),
-        )
+        past, noise = (_bounded(self.logits.filters[:, k], REACH) for k in (1, 2))
+        return inverse * self.bands.spread(past * sounding), inverse * self.bands.spread(noise)
+
+    def share(self) -> Tensor:
+        """The last of the `weights`."""
+        logits = self.logits.gain + self.logits.filters[:, 3]
+        return self.bands.spread((logits - 1).sigmoid() + 1e-4)
 
     def loadings(self) -> Tensor:
         """Factors on the usual loading of what `Logits.loading` names, (batch, 3, freq)."""

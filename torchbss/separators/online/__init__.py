@@ -3,6 +3,7 @@
 from .auxiva import OnlineAuxIVA
 from .base import OnlineSeparator
 from .ngiva import OnlineNGIVA
+from .speech import OnlineSpeechExtractor
 from .state import OnlineState
 
-__all__ = ["OnlineAuxIVA", "OnlineNGIVA", "OnlineSeparator", "OnlineState"]
+__all__ = ["OnlineAuxIVA", "OnlineNGIVA", "OnlineSeparator", "OnlineSpeechExtractor", "OnlineState"]

@@ -1,6 +1,7 @@
 """The module around an online algorithm: arguments and state in, spectra and state out."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -14,22 +15,18 @@ from ..._util.checks import (
     check_spectra,
 )
 from ..._util.constants import stacked
-from ..._util.eager import eager
-from ...cues import Cue, steering_of
-from ...linalg import abs2, dot, precise, unit
+from ...cues import Cue
 from ...ops.scan import loop, scan
 from ...priors import Laplace, Speech, check_prior, coefficients_of
 from ...rules import Rate
-from ...stages.base import Stage
 from ...stages.status import Status
-from .state import FORMAT, Memory, OnlineState, check_kind, check_state
+from .adaptive import Adaptive, has_turned, steering_for
+from .state import FORMAT, Memory, OnlineState, check_fits, check_state
 from .step import SEEN, Adapted, OnlineStep
 
-SAME_TALKER = 0.8  # the least mean squared cosine between two cues for one talker
 
-
-class OnlineSeparator(Stage):
-    """Base of the online separators. A subclass supplies `update`, `shapes` and `options`.
+class OnlineSeparator(Adaptive):
+    """Base of the blind online separators. A subclass supplies `update`, `shapes` and `options`.
 
     Args:
         n_src: The number of outputs, by default one per microphone.
@@ -49,7 +46,7 @@ class OnlineSeparator(Stage):
         self.n_src = None if n_src is None else check_count(n_src, "n_src", least=1)
         self.prior = Laplace() if prior is None else check_prior(prior)
         if isinstance(prior, Speech):
-            raise TypeError("priors.Speech looks ahead, so it needs a batch separator")
+            raise TypeError("priors.Speech needs a batch separator, or OnlineSpeechExtractor")
         self.reference = check_count(reference, "reference")
         self.masking = check_range(masking, "masking", "[0, 1]")
 
@@ -61,41 +58,27 @@ class OnlineSeparator(Stage):
         """The last arguments of `update`."""
         raise NotImplementedError
 
-    @eager
-    def forward(
-        self,
-        X: Tensor,
-        state: OnlineState | None = None,
-        cue: Cue | None = None,
-        *,
-        sample_rate: float | None = None,
+    def advance(
+        self, X: Tensor, state: Any, cue: Cue | None, sample_rate: float | None, lead: float | None
     ) -> tuple[Tensor, OnlineState]:
-        """Separate the next frames: (batch, freq, mic, frame) to (batch, freq, source, frame).
-
-        Args:
-            state: That of the last call, or None to start.
-            cue: The talker to put first, as a direction or as a steering vector that broadcasts to
-                (batch, freq, mic). It holds until the next one; a vector of zeros withdraws it.
-            sample_rate: In Hz, for a direction. X must then be one-sided.
-        """
         X = check_spectra(X, may_be_empty=True)
         batch, bins, mics, frames = X.shape
         check_reference(self.reference, mics)
         sources = check_sources(self.n_src, mics)
         state = self._fresh(X, sources) if state is None else self._checked(state, X, sources)
         step, values = self._step(bins, sources, cue is not None)
+        step = step if lead is None else replace(step, gives_filters=True)
         if cue is not None:
-            vectors = steering_of(cue, X, sample_rate)
-            if vectors.shape[3] > 1:
-                raise ValueError("a stream takes a cue for one talker")
-            state = _aimed(state, unit(precise(vectors[..., 0])).to(X.dtype))
+            state = _aimed(state, steering_for(cue, X, sample_rate))
         if not frames:
-            return X[:, :, :sources], state
+            nothing = X.new_zeros(batch, 0, sources, 1, mics, bins)
+            return X[:, :, :sources] if lead is None else nothing, state
 
         run = loop if step.prior is self.prior else scan
         before = *state.memory, state.memory.level.new_zeros(1, 1, len(SEEN), 1)
         (*memory, seen), Y = run(step, before, X, (state.steering, stacked(values, X)[None, None]))
         status = (seen[..., 0] * stacked(SEEN, X)).sum(2).view(batch).long() ^ Status.SILENT
+        Y = Y if lead is None else Y.transpose(1, 3).unflatten(2, (sources, 1, mics))
         return Y, OnlineState(FORMAT, Memory(*memory), state.steering, status)
 
     def _step(self, bins: int, sources: int, cued: bool) -> tuple[Any, tuple[Rate, ...]]:
@@ -120,23 +103,16 @@ class OnlineSeparator(Stage):
 
     def _checked(self, state: OnlineState, X: Tensor, sources: int) -> OnlineState:
         check_state(state, OnlineState)
-        steering = state.steering
-        if steering.shape[:3] != X.shape[:3]:
-            raise ValueError(
-                f"the state is for (batch, freq, mic) = {tuple(steering.shape[:3])}, "
-                f"but the input has {tuple(X.shape[:3])}"
-            )
+        check_fits(state.steering, X)
         if [field.shape for field in state.memory] != self._shapes(X, sources):
             raise ValueError(
                 f"the state is not that of {type(self).__name__} with {sources} sources"
             )
-        check_kind(steering, X)
         return state
 
 
 def _aimed(state: OnlineState, vectors: Tensor) -> OnlineState:
     """The state with a cue. If that names another talker, the past stops counting."""
-    overlap = abs2(dot(vectors, state.steering[..., 0])).sum((1, 2))
-    turned = overlap < SAME_TALKER * abs2(vectors).sum((1, 2))
+    turned = has_turned(state.steering[..., 0], vectors)
     frames = state.memory.frames.masked_fill(turned.view(-1, 1, 1, 1), 0)
     return state._replace(memory=state.memory._replace(frames=frames), steering=vectors[..., None])

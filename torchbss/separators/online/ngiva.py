@@ -28,7 +28,7 @@ from ...rules import Rate, natural_step
 from ...stages.tracking import LOUDEST, blend
 from .base import OnlineSeparator
 from .state import Memory
-from .step import SPECTRUM_MEMORY, Adapted, Frame, noted
+from .step import SPECTRUM_MEMORY, Adapted, Frame, as_column, noted
 
 STEP = 1 / 16  # the default μ over √F
 NEGLIGIBLE = 1e-24  # a power that only keeps digital silence from giving 0 / 0
@@ -54,6 +54,7 @@ class PaperStep:
     """One frame as the paper prints it, from G = I and ξ = 0. It is called as `OnlineStep` is."""
 
     prior: float | nn.Module  # the exponent γ in φ = (a + b r)^-γ ŝ, or any other prior
+    gives_filters: bool = False
 
     def __call__(
         self, state: Sequence[Tensor], x: Tensor, _: Tensor, settings: Tensor
@@ -72,7 +73,9 @@ class PaperStep:
         new = old._replace(filters=G, moments=xi, frames=torch.ones_like(old.frames))
         power = abs2(s).sum((1, 2), keepdim=True)
         broken, sounding, never = ~(power < LOUDEST), power != 0, power < 0
-        return (*new, noted(state[-1], broken, sounding, never, never)), s
+        return (*new, noted(state[-1], broken, sounding, never, never)), (
+            as_column(G) if self.gives_filters else s
+        )
 
 
 def update(frame: Frame, G: Tensor, moments: Tensor, mu: Tensor, beta: Tensor) -> Adapted:
@@ -148,6 +151,11 @@ class OnlineNGIVA(OnlineSeparator):
 
     def shapes(self, mics: int, sources: int) -> tuple[int, tuple[int, ...]]:
         return mics, (1 + mics * self.safeguards, 1)
+
+    def initial(self, mics: int, sources: int) -> tuple[tuple[float, ...], ...]:
+        if self.safeguards:
+            return super().initial(mics, sources)
+        return tuple(tuple(float(m == k) for m in range(mics)) for k in range(sources))
 
     def options(self, bins: int) -> tuple[Rate, ...]:
         """Weights are one at the usual level, so Laplace's F^-½ there moves into the step."""

@@ -65,6 +65,16 @@ def check_state(state: Any, kind: Any) -> None:
         raise ValueError(f"the state has format {state.format}; upgrade torchbss to read it")
 
 
+def check_fits(kept: Tensor, X: Tensor) -> None:
+    """Spectra must match what the state keeps for each (batch, freq, mic)."""
+    if kept.shape[:3] != X.shape[:3]:
+        raise ValueError(
+            f"the state is for (batch, freq, mic) = {tuple(kept.shape[:3])}, "
+            f"but the input has {tuple(X.shape[:3])}"
+        )
+    check_kind(kept, X)
+
+
 def check_kind(kept: Tensor, given: Tensor) -> None:
     """The input must have the device and the precision of what the state kept of earlier input."""
     if kept.device != given.device:

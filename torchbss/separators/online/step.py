@@ -63,6 +63,7 @@ class OnlineStep:
     sources: int
     reference: int
     prior: float | nn.Module  # a power law's exponent, or any other prior
+    gives_filters: bool = False  # in the place of the outputs, as one column
 
     def __call__(
         self, state: Sequence[Tensor], x: Tensor, steering: Tensor, settings: Tensor
@@ -101,12 +102,19 @@ class OnlineStep:
         W, moments, gains = self.update(frame, W, old.moments, *options)
         if (W.shape[2:], moments.shape[2:]) != (old.filters.shape[2:], old.moments.shape[2:]):
             raise ValueError("`update` must return filters and moments of the sizes in `shapes`")
-        y = _masked((gains * (W @ heard.x))[:, :, : self.sources], heard.gain, masking)
+        if self.gives_filters:
+            y = as_column((gains * W * live.mT)[:, :, : self.sources])
+        else:
+            y = _masked((gains * (W @ heard.x))[:, :, : self.sources], heard.gain, masking)
 
         filters = torch.where((heard.pace > 0) & present, W, old.filters)
         new = Memory(filters, moments, spectrum, agreement=usual_fit, **levels._asdict())
         dead = new.dead.sum(2, keepdim=True) > 0, new.dead[:, :, self.reference, None] > 0
         return (*new, noted(seen, heard.broken, ~heard.silent, *dead)), y
+
+
+def as_column(W: Tensor) -> Tensor:
+    return torch.cat([W[:, :, k, :, None] for k in range(W.shape[2])], 2)
 
 
 def noted(seen: Tensor, *events: Tensor) -> Tensor:

@@ -1,0 +1,102 @@
+"""The filter of `OnlineSpeechExtractor`, from running sums.
+
+These are the solves of `separators.speech`. The whitening changes from block to block, so the sums
+are kept on the microphones.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...functional.solves import least_eigenvector, mean_diagonal
+from ...linalg import diagonal, identity_like, pack_hermitian, precise, unfold, unit
+from ...ops.matrices import cholesky
+from ...ops.scan import each_bin
+from ..speech import LOADING, MOST_TAPS, WEIGHTS, distortionless, loaded
+
+ROUNDING = 1e-5  # of a covariance's diagonal: what single precision cannot resolve
+EMPTY = 1e-12  # of its mean over the bins
+TRUSTED = 1.0  # frames of speech in a bin, at which its filter is half used
+
+
+class Beam(NamedTuple):
+    """Zeros leave the reference microphone as it is. Matrices are (batch, freq, row, mic)."""
+
+    rows: Tensor  # (batch, 1 + mic, lag, mic, freq): what it takes out, and what it rejects
+    others: Tensor  # rows that give all but the reference, in white form
+    whiten: Tensor  # rows that whiten the noise
+    direction: Tensor  # the talker's there, as a unit row
+
+
+class White(NamedTuple):
+    covariance: Tensor
+    colour: Tensor
+    whiten: Tensor
+
+
+def taps_for(mics: int) -> int:
+    return 0 if mics == 1 else max(min(round(WEIGHTS / mics), MOST_TAPS), 2)
+
+
+def fresh(X: Tensor) -> Beam:
+    batch, bins, mics, _ = X.shape
+    rows, square = (1 + mics, 1 + taps_for(mics), mics, bins), (bins, mics, mics)
+    return Beam(*(X.new_zeros(batch, *size) for size in (rows, square, square, (bins, 1, mics))))
+
+
+def whitening(packed: Tensor) -> White:
+    C = unfold(packed * (1 + ROUNDING * identity_like(packed)))
+    own = diagonal(packed)
+    floor = EMPTY * own.mean((1, 2), keepdim=True).expand_as(own)
+    return White(C, *(part.to(C.dtype) for part in cholesky(precise(C), floor)))
+
+
+def solve(
+    white: White, V: Tensor, P: Tensor, reference: Tensor, loading: Tensor, evidence: Tensor
+) -> Beam:
+    """From the packed sums V of the noise and the talker, after the prediction P = [I, −G].
+
+    Args:
+        reference: A row that selects that microphone, (batch, 1, 1, mic).
+        loading: The factor on the usual one, over the number of frames; (batch, freq).
+        evidence: Frames of speech, (batch, freq). The filter would cancel what it has not heard.
+    """
+    D, mics = white.whiten, V.shape[-1]
+    V, hiss, image = _on_white(D, V, white.covariance, white.colour, reference)
+    v = unit(image)
+    V = loaded(v, V, 1.0, hiss * (LOADING * loading[..., None, None]))
+    w, a = distortionless(least_eigenvector(v, V), V, image)
+    noise = unfold(V[:, :, 0])
+    Q = cholesky(precise(noise), ROUNDING * diagonal(noise))[1].to(D.dtype)
+    # The prior hears what is rejected per channel, at the level of the reference.
+    level = (diagonal(white.covariance) * reference[:, 0]).sum(2).mean(1) / (mics - 1)
+    trust = (evidence.square() / (evidence.square() + TRUSTED**2))[..., None, None]
+    scale = (level + EMPTY).sqrt().view(-1, 1, 1, 1)
+    rows, others, whiten, direction = _on_microphones(D, w, a, v, Q, scale, trust)
+    rows = (rows @ P).permute(0, 2, 3, 1).unflatten(2, (-1, mics)).contiguous()
+    rows[:, 0, 0] += (trust * reference)[:, :, 0].mT
+    return Beam(rows, others, whiten, unit(direction))
+
+
+@each_bin
+def mean_white_power(D: Tensor, packed: Tensor) -> Tensor:
+    return mean_diagonal(D @ unfold(packed) @ D.mH)
+
+
+@each_bin
+def _on_white(
+    D: Tensor, V: Tensor, C: Tensor, colour: Tensor, reference: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The sums, hiss in proportion to each channel's own power, and the reference."""
+    each = (pack_hermitian(D @ unfold(V[:, :, k]) @ D.mH)[:, :, None] for k in range(2))
+    hiss = pack_hermitian((D * diagonal(C)[..., None, :]) @ D.mH)
+    return torch.cat([*each], 2), hiss, (reference.mT * colour).sum(2, keepdim=True)
+
+
+@each_bin
+def _on_microphones(
+    D: Tensor, w: Tensor, a: Tensor, image: Tensor, Q: Tensor, scale: Tensor, trust: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    rejected, others = (scale * (D - row.mH @ (row @ D)) for row in (a, image))
+    return torch.cat([-trust * (w @ D), rejected], 2), others, Q @ D, a @ Q.mH
