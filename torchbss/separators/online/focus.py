@@ -1,8 +1,8 @@
 """Whose speech `OnlineSpeechExtractor` takes for the talker's.
 
-A frame's fit says how well its speech agrees with the talker's direction, where the noise is white.
-Without a cue, speech that fits badly means that the talker has changed or moved, and the past is
-forgotten. After a wake word it is somebody else's, and counts as noise.
+A frame's fit says how well its speech agrees with the talker's direction, where the noise is white:
+0 by chance, and 1 at best. Without a cue, speech that fits badly means that the talker has changed
+or moved, and the past is forgotten. With a cue it is somebody else's, and counts as noise.
 """
 
 from typing import NamedTuple
@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-from ...linalg import TINY, abs2, inverse, norm2
-from ...stages.guidance import agreement
+from ...linalg import TINY
 
 REMEMBERED = 12  # blocks in which a wake word may lie when its times are given
-FIT_MEMORY = 24.0, 125.0  # blocks of speech, for the usual fit to the filter and to a direction
+FIT_MEMORY = 24.0  # blocks of speech
+FIRST_FIT = 0.25  # what a cued talker's is taken to be at first
+SPREAD = 5  # frames that a fit is averaged over
+SURE = 0.25  # A block that holds this much speech, by `attend`'s measure, tells where it is from.
 # Shares of the usual fit.
 MOVED = 0.2, 0.6  # under which speech is surely, and perhaps, from another place
-OURS = 0.3, 0.8  # over which it is perhaps, and surely, that of whoever said the wake word
-AIMED = 0.6, 1.4  # the same for the direction of a cue
-SPREAD = 5  # frames that a fit is averaged over
+OURS = 0.3, 0.8  # over which it is perhaps, and surely, the cued talker's
 
 
 class Aim(NamedTuple):
@@ -31,102 +31,95 @@ class Aim(NamedTuple):
 
 
 class Focus(NamedTuple):
-    fits: Tensor  # (batch, 2, 2): as in `FIT_MEMORY`, the sum of the fits and that of their weights
+    """Each is (batch,)."""
+
+    fits: Tensor  # their weighted sum
+    weight: Tensor
+    doubt: Tensor  # from zero to one, that the filter suits the latest speech
+    moved: Tensor  # likewise, that the last block held speech from another place
+    locked: Tensor  # one if a cue has said who the talker is
+
+
+class Lately(NamedTuple):
+    """The last blocks, for a wake word that is found after it has been said."""
+
     blocks: Tensor  # (batch,) how many have passed
-    counted: Tensor  # (batch, REMEMBERED): the part of each one that is in `anchor`
+    counted: Tensor  # (batch, REMEMBERED): the part of each that is in `word`
     speech: Tensor  # (batch, REMEMBERED, freq, mic, mic): the packed covariance of its speech
-    evidence: Tensor  # (batch, REMEMBERED, freq): how much speech that was
-    anchor: Tensor  # (batch, freq, mic, mic): that covariance for the last wake word
-    locked: Tensor  # (batch,) one if there has been a wake word
-
-
-class Attention(NamedTuple):
-    gate: Tensor  # (batch, frame), from zero to one: how surely a frame's speech is the talker's
-    moved: Tensor  # (batch,), likewise, that the filter is for another place
-    fits: Tensor
+    evidence: Tensor  # (batch, REMEMBERED, freq): how many frames of speech that was
+    word: Tensor  # (batch, freq, mic, mic): that covariance for the last wake word
 
 
 class Waking(NamedTuple):
-    """What a wake word does to the talker's sums, which are zero for other items."""
-
-    begins: Tensor  # (batch,), one or zero
-    speech: Tensor  # its part of `Focus.speech` that is new
-    evidence: Tensor
+    begins: Tensor  # (batch,), one if a wake word has been found
+    evidence: Tensor  # its part of that in `Lately`
+    before: Tensor  # the covariance of the speech before it
 
 
-def fresh(like: Tensor, bins: int, mics: int) -> Focus:
-    square = bins, mics, mics
-    shapes = (2, 2), (), (REMEMBERED,), (REMEMBERED, *square), (REMEMBERED, bins), square, ()
-    focus = Focus(*(like.new_zeros(len(like), *shape) for shape in shapes))
-    return focus._replace(blocks=focus.blocks.long())
+def fresh(like: Tensor, bins: int, mics: int) -> tuple[Focus, Lately]:
+    batch, square = len(like), (bins, mics, mics)
+    shapes = (REMEMBERED,), (REMEMBERED, *square), (REMEMBERED, bins), square
+    kept = (like.new_zeros(batch, *shape) for shape in shapes)
+    focus = Focus(*(like.new_zeros(batch) for _ in Focus._fields))
+    return focus, Lately(like.new_zeros(batch, dtype=torch.long), *kept)
 
 
-def recent(activity: Tensor, blocks: Tensor, count: int = REMEMBERED) -> Tensor:
-    """The activity of the last so many of these `blocks`."""
+def recent(activity: Tensor, blocks: Tensor, count: int) -> Tensor:
+    """The activity in the last so many of these `blocks`, (batch, count)."""
     places = blocks[:, None] + torch.arange(-count, 0, device=blocks.device)
     inside = (places >= 0) & (places < activity.shape[1])
     return activity.gather(1, places * inside) * inside
 
 
 def attend(
-    focus: Focus, aim: Aim, X: Tensor, alignment: Tensor, share: Tensor, speaks: Tensor
-) -> Attention:
-    """For a block X, (batch, freq, mic, frame).
+    focus: Focus, fit: Tensor, weight: Tensor, speaks: Tensor, said: Tensor
+) -> tuple[Tensor, Tensor, Focus]:
+    """From zero to one, how surely speech is the talker's: in each frame, and in the block.
 
     Args:
-        alignment: From 0 by chance to 1, each bin's agreement with the filter; (batch, frame, freq).
-        share: How far each of those holds speech.
-        speaks: How far the block does, (batch,).
+        fit: Of each frame, (batch, frame), times the `weight` of the speech in it.
+        speaks: From zero to one, how far the block holds speech, (batch,).
+        said: The part of it that is a wake word.
     """
-    aimed = aim.steering.flatten(1).any(1).to(share.dtype)
-    weight = share.sum(2)
-    along = abs2((aim.steering.conj()[..., None] * X).sum(2, keepdim=True))
-    total = abs2(X).sum(2, keepdim=True)
-    emphasis = (total.mean(3, keepdim=True) + TINY).sqrt()
-    towards = agreement(along, total, emphasis).flatten(1)
-    sums = torch.stack([(share * alignment).sum(2), towards * weight, weight], 1)
-    near = avg_pool1d(sums, SPREAD, 1, SPREAD // 2)
-    usual = focus.fits[:, :, :1] * inverse(focus.fits[:, :, 1:])
-    fits = near[:, :2] / (near[:, 2:] + TINY)
-    whole = sums[:, :2].sum(2) / (weight.sum(1, keepdim=True) + TINY)
-    # Until a block of speech has been fitted, all speech is taken to be the talker's.
-    known = (focus.fits[:, :, 1:] > 1) & (usual > 0)
-    relative = torch.where(known, fits / (usual + TINY), 2)
+    near = avg_pool1d(torch.stack([fit, weight], 1), SPREAD, 1, SPREAD // 2)
+    usual = (focus.fits + FIRST_FIT * focus.locked) / (focus.weight + focus.locked + TINY)
+    usual = usual.maximum(FIRST_FIT * focus.locked / 2).clamp_min(TINY)
+    gate = _ramp(near[:, 0] / (near[:, 1] + TINY) / usual[:, None], OURS)
+    gate = gate.maximum(torch.maximum(said, 1 - focus.locked)[:, None])
+    passed = (gate * weight).sum(1)
+    whole, ours = (gate * fit).sum(1) / (passed + TINY), speaks * passed / (weight.sum(1) + TINY)
 
-    said = recent(aim.activity, focus.blocks + 1, 1)
-    ours = torch.maximum(_ramp(relative[:, 0], OURS), said).lerp(1 + 0 * said, 1 - focus.locked[:, None])
-    gate = ours.lerp(_ramp(relative[:, 1], AIMED), aimed[:, None])
-    elsewhere = 1 - _ramp(whole[:, 0] / (usual[:, 0, 0] + TINY), MOVED)
-    moved = elsewhere * speaks * known[:, 0, 0] * (1 - focus.locked) * (1 - aimed)
-
-    own = (sums[:, 0] * gate).sum(1) / ((weight * gate).sum(1) + TINY)
-    rates = speaks[:, None] * torch.stack([share_of(gate, weight), aimed], 1)
-    keep = 1 - torch.stack([r / m for r, m in zip(rates.unbind(1), FIT_MEMORY, strict=True)], 1)
-    new = torch.stack([rates * torch.stack([own, whole[:, 1]], 1), rates], 2)
-    return Attention(gate, moved, keep[..., None] * focus.fits + new)
+    is_known = (focus.weight > 1) & (focus.fits > 0)
+    elsewhere = (1 - _ramp(whole / usual, MOVED)) * is_known * (1 - focus.locked)
+    sure, keep = (speaks / SURE).clamp_max(1), 1 - ours / FIT_MEMORY
+    sums = keep * focus.fits + ours * whole, keep * focus.weight + ours
+    doubt = focus.doubt.lerp(elsewhere, sure)
+    return gate, ours, Focus(*sums, doubt, sure * elsewhere, focus.locked)
 
 
-def share_of(gate: Tensor, weight: Tensor) -> Tensor:
-    """The weighted mean of a gate over a block."""
-    return (gate * weight).sum(1) / (weight.sum(1) + TINY)
-
-
-def wake(focus: Focus, activity: Tensor, speech: Tensor, evidence: Tensor) -> tuple[Waking, Focus]:
+def wake(
+    lately: Lately, activity: Tensor, speech: Tensor, evidence: Tensor
+) -> tuple[Waking, Lately]:
     """Remember a block's speech, and find what is new of a wake word in the blocks remembered."""
-    blocks = focus.blocks + 1
-    counted, speech, evidence = (
-        torch.cat([old[:, 1:], new[:, None]], 1)
-        for old, new in zip(focus[2:5], (0 * focus.counted[:, 0], speech, evidence), strict=True)
-    )
-    new = (recent(activity, blocks) - counted).clamp_min(0)
+    blocks, newest = lately.blocks + 1, (0 * lately.counted[:, 0], speech, evidence)
+    pairs = zip(lately[1:4], newest, strict=True)
+    counted, speech, evidence = (torch.cat([old[:, 1:], new[:, None]], 1) for old, new in pairs)
+    new = (recent(activity, blocks, REMEMBERED) - counted).clamp_min(0)
     goes_on = ((new[:, 1:] > 0) & (counted[:, :-1] + counted[:, 1:] > 0)).any(1)
     begins = (new.any(1) & ~goes_on).to(new.dtype)
-    found = ((new[:, None] @ part.flatten(2)).view_as(part[:, 0]) for part in (speech, evidence))
-    waking = Waking(begins, *found)
-    locked = torch.maximum(focus.locked, begins)
-    anchor = waking.speech.addcmul(focus.anchor, (1 - begins).view(-1, 1, 1, 1))
-    fits = focus.fits * (1 - begins).view(-1, 1, 1)
-    return waking, Focus(fits, blocks, counted + new, speech, evidence, anchor, locked)
+
+    def total(shares: Tensor, values: Tensor) -> Tensor:
+        return (shares[:, None] @ values.flatten(2)).view_as(values[:, 0])
+
+    word = total(new, speech).addcmul(lately.word, (1 - begins).view(-1, 1, 1, 1))
+    waking = Waking(begins, total(new, evidence), total(1 - new.cumsum(1).sign(), speech))
+    return waking, Lately(blocks, counted + new, speech, evidence, word)
+
+
+def locked_on(focus: Focus, items: Tensor) -> Focus:
+    """For a new talker, in the `items` that are one."""
+    cleared = Focus(*(value * (1 - items) for value in focus))
+    return cleared._replace(locked=cleared.locked + items)
 
 
 def _ramp(value: Tensor, edges: tuple[float, float]) -> Tensor:

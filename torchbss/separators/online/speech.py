@@ -4,6 +4,7 @@ Each frame goes through the present filter, and the prior hears the result and g
 the post-filter. After each block of frames, `refit` finds a new filter from those verdicts.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +31,10 @@ from ...stages.tracking import LOUDEST
 from . import beam, focus, refit
 from .adaptive import Adaptive, has_turned, steering_for
 from .beam import Beam
-from .focus import REMEMBERED, Aim, Focus
-from .refit import BLOCK, Block, Sums
+from .focus import REMEMBERED, Aim, Focus, Lately
+from .refit import Knowledge, Prediction, Sums
 from .state import FORMAT, Streams, check_fits, check_state, loadable, zeroed
+from .weighing import BLOCK, Block
 
 FRAME_SECONDS = 0.064
 
@@ -60,9 +62,7 @@ class SpeechState(NamedTuple):
     output: Past  # what the prior keeps of the output
     microphone: Past  # and of the reference
     wiring: Wiring
-    sums: Sums
-    beam: Beam
-    focus: Focus
+    known: Knowledge
     aim: Aim
     status: Tensor  # (batch,) flags of `Status`
 
@@ -145,7 +145,7 @@ class OnlineSpeechExtractor(Adaptive):
         self, X: Tensor, state: SpeechState, bands: Bands, lead: float | None
     ) -> tuple[Tensor, SpeechState]:
         """For frames (batch, frame, mic, freq) of one block: the outputs, or the filters."""
-        (held, powers, logits), rows, count = state.pending, state.beam.rows, X.shape[1]
+        (held, powers, logits), rows, count = state.pending, state.known.beam.rows, X.shape[1]
         held, lags = torch.cat([X.flip(1), held], 1), rows.shape[2]
         stacked = held[:, : count + lags - 1].unfold(1, lags, 1).permute(0, 1, 4, 2, 3)
         found = (rows[:, None] * stacked[:, :, None]).sum((3, 4)).flip(1)
@@ -181,7 +181,7 @@ class OnlineSpeechExtractor(Adaptive):
         X, mics = X * live[:, None, :, None], live.sum(1)
 
         newest, network = X[..., -BLOCK:], self.prior.network_for(powers)
-        heard = abs2((reference.mT * newest).sum(2)), abs2(state.beam.others @ newest).sum(2)
+        heard = abs2((reference.mT * newest).sum(2)), abs2(state.known.beam.others @ newest).sum(2)
         heard = pad(torch.stack(heard, 1).permute(0, 3, 1, 2), (0, 0, 0, 1))
         plain, past = network(bands.pool(heard), state.wiring.mics, state.microphone, 0)
         verdicts = (
@@ -189,9 +189,8 @@ class OnlineSpeechExtractor(Adaptive):
             for v, kept in ((logits, state.output), (plain, past))
         )
         block = Block(X[..., :-SETTLED], reference, mics, powers[:, :BLOCK], *verdicts)
-        sums, solved, seen = refit.refit(block, state.sums, state.beam, state.focus, state.aim)
-        wiring = state.wiring._replace(mics=mics)
-        return state._replace(microphone=past, wiring=wiring, sums=sums, beam=solved, focus=seen)
+        known = refit.refit(block, state.known, state.aim)
+        return state._replace(microphone=past, wiring=state.wiring._replace(mics=mics), known=known)
 
     def _rewired(self, state: SpeechState, power: Tensor) -> SpeechState:
         """From each microphone's power in a block. If one dies or returns, the sums start again."""
@@ -203,8 +202,9 @@ class OnlineSpeechExtractor(Adaptive):
         live = (1 - dead)[:, None, None]
         change = reference_row(self.reference, live, live)[:, 0, 0] - self._wanted(dead)
         flags = Status.DEAD_CHANNEL.where(dead.any(1)) | Status.DEAD_REFERENCE.where(change.any(1))
-        sums = map_tensors(lambda v: v * ~changed.view(-1, *[1] * (v.ndim - 1)), state.sums)
-        return state._replace(wiring=Wiring(dead, change, state.wiring.mics, flags), sums=sums)
+        sums = map_tensors(partial(_without, changed), state.known.sums)
+        wiring = Wiring(dead, change, state.wiring.mics, flags)
+        return state._replace(wiring=wiring, known=state.known._replace(sums=sums))
 
     def _wanted(self, like: Tensor) -> Tensor:
         return constant(self.initial(like.shape[1], 1), like.dtype, like.device)
@@ -218,7 +218,7 @@ class OnlineSpeechExtractor(Adaptive):
         frames = X.new_zeros(batch, beam.taps_for(mics) + SETTLED, mics, bins)
         pending = real.new_zeros(batch, SETTLED, bins), real.new_zeros(batch, 0, 7, BANDS)
         wiring = Wiring(*(real.new_zeros(batch, *size) for size in ([mics], [mics], [])), status)
-        parts = wiring, refit.fresh(X), beam.fresh(X), focus.fresh(real, bins, mics)
+        parts = wiring, refit.fresh(X)
         aim = Aim(real.new_zeros(batch, 1), X.new_zeros(batch, bins, mics))
         pasts = Past.fresh(real), Past.fresh(real)
         return SpeechState(FORMAT, Pending(frames, *pending), *pasts, *parts, aim, status)
@@ -226,14 +226,15 @@ class OnlineSpeechExtractor(Adaptive):
 
 def _aimed(state: SpeechState, cue: Cue, X: Tensor, sample_rate: float | None) -> SpeechState:
     """The state with a cue. If that is a direction of another talker, the old one is forgotten."""
-    (activity, steering), seen = state.aim, state.focus
+    (activity, steering), (sums, seen, lately, _) = state.aim, state.known
     if not isinstance(cue, Activity):
         aim = Aim(torch.zeros_like(activity), steering_for(cue, X, sample_rate))
-        keep = ~has_turned(steering, aim.steering)
-        spatial = state.sums.spatial * torch.stack([keep | ~keep, keep], 1).view(-1, 1, 2, 1, 1)
-        sums = state.sums._replace(spatial=spatial, evidence=state.sums.evidence * keep[:, None])
-        seen = seen._replace(fits=seen.fits * keep.view(-1, 1, 1), locked=0 * seen.locked)
-        return state._replace(sums=sums, focus=seen, aim=aim)
+        turned, is_aimed = has_turned(steering, aim.steering), aim.steering.flatten(1).any(1)
+        talker, evidence, word = map(partial(_without, turned), (*sums[-2:], lately.word))
+        seen = focus.locked_on(seen, turned.to(seen.locked.dtype))
+        seen = seen._replace(locked=is_aimed.to(seen.locked.dtype))
+        parts = sums._replace(talker=talker, evidence=evidence), seen, lately._replace(word=word)
+        return state._replace(known=Knowledge(*parts, state.known.beam), aim=aim)
     if cue.rate is not None:
         raise ValueError("spectra have no clock: give activity per frame, or use StreamingFrontEnd")
     if talkers_in(cue) > 1 or len(cue.values) not in (1, len(X)):
@@ -244,11 +245,16 @@ def _aimed(state: SpeechState, cue: Cue, X: Tensor, sample_rate: float | None) -
     values = values.unflatten(1, (-1, BLOCK)).mean(2)
     size = max(values.shape[1], activity.shape[1])
     is_new = pad(values, (0, size - values.shape[1])) > pad(activity, (0, size - activity.shape[1]))
-    in_reach = torch.arange(size, device=X.device) > seen.blocks[:, None] - REMEMBERED
+    in_reach = torch.arange(size, device=X.device) > lately.blocks[:, None] - REMEMBERED
     rule = "the wake word lies too far back: give its times within 3 s, from the stream's start"
     require(~is_new.any(1) | (is_new & in_reach).any(1), rule)
-    seen = seen._replace(locked=seen.locked * values.any(1))
-    return state._replace(focus=seen, aim=Aim(values, torch.zeros_like(steering)))
+    stays = values.any(1) & ~steering.flatten(1).any(1)
+    known = state.known._replace(focus=seen._replace(locked=seen.locked * stays))
+    return state._replace(known=known, aim=Aim(values, torch.zeros_like(steering)))
 
 
-loadable(Aim, Beam, Focus, Past, Pending, SpeechState, Sums, Wiring)
+def _without(items: Tensor, values: Tensor) -> Tensor:
+    return values * ~items.view(-1, *[1] * (values.ndim - 1))
+
+
+loadable(Aim, Beam, Focus, Knowledge, Lately, Past, Pending, Prediction, SpeechState, Sums, Wiring)
