@@ -1,24 +1,22 @@
 """`Frames.regress` for a stream, whose sums go on from call to call."""
 
-from collections.abc import Sequence
-from typing import Any
-
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .._util.constants import kept
-from .._util.eager import tracked, watched
+from .direct import launch, may_launch
 from .frames import Frames
 from .plain import ridge_solve, stack
 
-ALIGNMENT = 16  # bins
+GROUP = 16  # bins
 
 
-def sums_shape(bins: int, mics: int, taps: int) -> tuple[int, int]:
-    """For one item: Σ weight x̄ x̄ᴴ up to its diagonal, then Σ weight x x̄ᴴ, as rows of bins."""
+def sums_shape(bins: int, mics: int, taps: int) -> tuple[int, int, int]:
+    """For one item: Σ weight x̄ x̄ᴴ up to its diagonal, then Σ weight x x̄ᴴ, by groups of bins."""
     size = mics * taps
-    return size * (size + 1 + 2 * mics), -(-bins // ALIGNMENT) * ALIGNMENT
+    return -(-bins // GROUP), size * (size + 1 + 2 * mics), GROUP
 
 
 def regress(
@@ -36,19 +34,20 @@ def regress(
         C: (batch, freq, mic, mic).
     """
     (batch, bins, taps), mics = ridge.shape, frames.channels
-    lags: Sequence[int] = range(1, 1 + taps)
-    size, given = mics * taps, (weight, keep, ridge, C, frames.data, sums)
-    if frames.launcher.backend == "numba" and not tracked(*given) and not watched():
+    lags, size = range(1, 1 + taps), mics * taps
+    if frames.on_kernels and may_launch(C, weight, keep, ridge, frames.data, sums):
         W, new = C.new_empty(batch, bins, mics, size), sums.new_empty(sums.shape)
-        kernels: Any = frames.launcher.kernels(dry=False)
-        kernels.recurse(lags, *given, new, W)
+        new[:, -1] = 0
+        given = np.array(lags), weight.transpose(1, 3), keep, ridge, C, frames.data
+        launch("past.recurse", *given, sums, new, W)
         return W, new
     stacked = stack(frames.spectra(), [*lags, 0]).contiguous()
     places = _lower(size, mics, sums.device)
     found = (stacked @ (weight * stacked[:, :, :size]).mH).flatten(2).index_select(2, places)
-    found = pad(torch.view_as_real(found).flatten(2).mT, (0, sums.shape[2] - bins))
-    new = found.addcmul(keep[:, None, None], sums)
-    lower = torch.complex(new[:, ::2, :bins], new[:, 1::2, :bins]).mT
+    found = pad(torch.view_as_real(found).flatten(2), (0, 0, 0, -bins % GROUP))
+    new = sums * keep.view(-1, 1, 1, 1) + found.unflatten(1, (-1, GROUP)).mT
+    entries = new.mT.flatten(1, 2)[:, :bins]
+    lower = torch.complex(entries[..., ::2], entries[..., 1::2])
     R = lower.new_zeros(batch, bins, (size + mics) * size).index_copy(2, places, lower)
     R, B = R.unflatten(2, (-1, size)).split([size, mics], 2)
     penalty = ridge.diag_embed()[:, :, :, None, :, None] * C[:, :, None, :, None, :]

@@ -17,10 +17,13 @@ from torch.nn.functional import pad
 from .._util.branches import worth_doing
 from .._util.constants import kept
 from .._util.fft import irfft
+from ..ops.direct import launch, may_launch
 from .stft import STFT, windows
 
 FADE = 0.5  # of a hop
 TAPER = 0.25  # of the delay, over which the earliest taps rise from zero
+DIRECT = 1 << 15  # taps of all filters, up to which the CPU's kernel beats the transforms
+ROOM = 8  # samples that it may read past the input
 STRIDE = 32  # outputs in each row of the direct convolution's matrix product
 
 
@@ -69,16 +72,20 @@ class FIR:
             initial: What mixes the microphones before the first filter, (source, mic).
         """
         hop, samples, whole = self.stft.hop, signal.shape[2], signal.shape[2] // self.stft.hop
-        taps = state.taps if W is None or not whole else torch.cat([state.taps, self._taps(W)], 1)
-        wave = torch.cat([state.history, signal], 2)
+        wave = torch.cat([state.history, signal, signal.new_zeros(*signal.shape[:2], ROOM)], 2)
         history = wave.narrow(2, whole * hop, state.history.shape[2])
+        W = W if whole else None
+        if state.taps[0, 0].numel() <= DIRECT and may_launch(wave, state.taps, *[W] * (W is not None)):
+            y, taps = self._directly(state, wave, done, W, initial)
+            return y, FIRState(self.delay, history.clone(), taps)
+        taps = state.taps if W is None else torch.cat([state.taps, self._taps(W)], 1)
         after = FIRState(self.delay, history.clone(), taps[:, whole:].clone())
         if samples == done:
             return signal.new_zeros(len(signal), len(initial), 0), after
         hops = -(-samples // hop)
         taps = taps[:, : hops + 1]
         unset = taps[:, :2].detach().abs().amax((2, 3, 4)) == 0
-        segments = pad(wave, (0, hops * hop - samples)).unfold(2, self.size, hop).transpose(1, 2)
+        segments = pad(wave, (0, hops * hop - samples - ROOM)).unfold(2, self.size, hop).transpose(1, 2)
         past, new = segments.split([self.size - hop, hop], 3)
         y = self._from_past(taps, past) + _from_new(taps[..., :hop], new)
         if worth_doing(unset):
@@ -86,19 +93,31 @@ class FIR:
             first = self.size - hop - self.delay
             plain = initial @ segments[..., first : first + hop]
             y = y + _pairs(unset)[..., None, None] * plain[:, :, None]
-        y = torch.lerp(*y.unbind(2), _fade(hop, y.dtype, y.device))
+        fade = _rise(int(FADE * hop), y.dtype, y.device)
+        y = torch.lerp(*y.unbind(2), pad(fade, (0, hop - len(fade)), value=1))
         return y.transpose(1, 2).flatten(2)[..., done:samples], after
+
+    def _directly(
+        self, state: FIRState, wave: Tensor, done: int, W: Tensor | None, initial: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the last two filters, by the CPU's kernel."""
+        hop, kept, kind = self.stft.hop, state.history.shape[2], (wave.dtype, wave.device)
+        y = wave.new_zeros(len(wave), len(initial), wave.shape[2] - kept - done - ROOM)
+        responses = wave.new_empty((0,) * 6) if W is None else irfft(W)
+        taps = state.taps if W is None else state.taps.new_empty(state.taps.shape)
+        given = _rise(int(FADE * hop), *kind), initial, responses, state.taps, wave
+        launch("live.fir", (self.delay, hop, kept, done), _shapes(self, *kind), given, taps, y)
+        return y, taps
 
     def _taps(self, W: Tensor) -> Tensor:
         """(batch, frame, source, mic, tap), of which the first meets the newest input."""
         (n_fft, hop), delay = (self.stft.n_fft, self.stft.hop), self.delay
-        weights, bump = _shapes(self, W.dtype.to_real(), W.device)
+        weights, rise, bump = _shapes(self, W.dtype.to_real(), W.device)
         responses = (irfft(W)[..., None, :] * weights).flatten(-2)  # from −n_fft to n_fft
         total = responses.new_zeros(*W.shape[:3], W.shape[4], self.length)
         for lag, response in enumerate(responses.unbind(3)):
             start = delay - n_fft + lag * hop
             total[..., max(start, 0) : start + 2 * n_fft] += response[..., max(-start, 0) :]
-        rise = _rise(int(TAPER * delay), total.dtype, total.device)
         total[..., : len(rise)] *= rise
         if W.shape[4] == 1:
             return total
@@ -131,22 +150,17 @@ def _from_new(heads: Tensor, new: Tensor) -> Tensor:
 
 
 @kept
-def _shapes(fir: FIR, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The windows' correlation at negative and other times, and a bump with a sum of one."""
+def _shapes(fir: FIR, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The windows' correlation at negative and other times, the taper, and a bump of sum one."""
     n_fft = fir.stft.n_fft
     analysis, synthesis = windows(fir.stft, dtype, device)
     spectrum = rfft(synthesis, 2 * n_fft) * rfft(analysis, 2 * n_fft).conj()
+    rise = _rise(int(TAPER * fir.delay), dtype, device)
     bump = pad(analysis / analysis.sum(), (0, fir.length - n_fft))
-    return irfft(spectrum).view(2, n_fft).flip(0) / fir.stft.hop, bump
+    return irfft(spectrum).view(2, n_fft).flip(0) / fir.stft.hop, rise, bump
 
 
 @kept
 def _rise(samples: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     places = torch.arange(1, samples + 1, dtype=dtype, device=device)
     return (torch.pi / 2 * places / (samples + 1)).sin().square()
-
-
-@kept
-def _fade(hop: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    rise = _rise(int(FADE * hop), dtype, device)
-    return pad(rise, (0, hop - len(rise)), value=1)

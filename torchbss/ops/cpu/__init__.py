@@ -133,10 +133,6 @@ class Kernels(Passes):
         self._launch(past.regress, self.lengths, np.array(lags), *given, Z, out)
         return out
 
-    def recurse(self, lags: Sequence[int], weight: Tensor, *others: Tensor) -> None:
-        """For `ops.recursive`, which has no kernel on a GPU."""
-        self._launch(past.recurse, np.array(lags), weight.transpose(1, 3), *others)
-
     def ogive_steps(
         self,
         W: Tensor,

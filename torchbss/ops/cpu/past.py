@@ -162,15 +162,14 @@ def _recurse(
     lanes = min(LANES, out.shape[1] - first)
     R = aligned((size + mics + 1, size, 2, LANES), np.float32)
     _covariance(G.shape[1], lags, G, Z, b, block, R[: size + mics])
-    row = np.uint64(0)
+    (group, lane), row = divmod(first, old.shape[3]), 0
     for i in range(size + mics):
         for j in range(min(i + 1, size)):
             for part in range(2):
                 for f in range(LANES):
-                    at = np.uint64(first + f)
-                    R[i, j, part, f] += keep[b] * old[b, row, at]
-                    new[b, row, at] = R[i, j, part, f]
-                row += np.uint64(1)
+                    R[i, j, part, f] += keep[b] * old[b, group, row, np.uint64(lane + f)]
+                    new[b, group, row, np.uint64(lane + f)] = R[i, j, part, f]
+                row += 1
     rounding = aligned((size, LANES), np.float32)
     for f, tap, i in np.ndindex(lanes, len(lags), mics):
         n, scale = tap * mics + i, ridge[b, first + f, tap]

@@ -84,7 +84,8 @@ class Speech(nn.Module):
 
     def network_for(self, like: Tensor) -> Any:
         """The causal network, for powers of this precision and device."""
-        network = self.network or _shipped(True, like.dtype, like.device)
+        if (network := self.network) is None:
+            return _shipped(True, like.dtype, like.device)
         if (own := network.gain.weight.dtype) != like.dtype:
             raise ValueError(f"the prior's weights are {own}, but the input is {like.dtype}")
         return network
@@ -116,6 +117,8 @@ def _shipped(causal: bool, dtype: torch.dtype, device: torch.device) -> Any:
             network = (CausalNetwork if causal else SpeechNetwork)().requires_grad_(False)
         weights = {name: weight.to(device, dtype) for name, weight in _stored(causal).items()}
         network.load_state_dict(weights, assign=True)
+        if isinstance(network, CausalNetwork) and (dtype, device.type) == (torch.float32, "cpu"):
+            network.freeze()
         return network
 
 

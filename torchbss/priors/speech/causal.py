@@ -13,6 +13,7 @@ from torch.nn.functional import layer_norm, pad, silu
 
 from ..._util.constants import kept
 from ...linalg import inverse
+from ...ops.direct import arrays, launch, may_launch
 from .bands import BANDS
 from .network import (
     CONTEXT,
@@ -29,6 +30,7 @@ from .network import (
 
 SETTLED, AHEAD = 2, 2  # frames before and after the newest one, for which gains are given
 SPAN = 128  # frames in a mean
+HEADS = 7  # as `CausalNetwork.forward` lists them
 WIDER = 24  # the width of the shared network
 # What that network sees: (signal, frames after the settled one, bands higher).
 NEAR = *NEIGHBOURS, (0, 2, -1), (0, 2, 1), (1, 2, 0), (2, 2, 0)
@@ -59,6 +61,22 @@ class CausalNetwork(nn.Module):
         self.shared = nn.Linear(len(NEAR) + CONTEXT + 1, WIDER)
         self.gain, self.filters = nn.Linear(WIDER, 3), nn.Linear(WIDER, 4)
         self.loading, self.facts = nn.Linear(WIDTH, 3 * BANDS), nn.Linear(WIDTH, 2)
+        self.frozen: list | None = None
+
+    def freeze(self) -> None:
+        """Let the CPU's kernel take over, with a copy of the weights as they are now."""
+
+        def joined(*layers: nn.Module, axis: int = 0) -> tuple[Tensor, Tensor]:
+            weights, biases = zip(*(layer.parameters() for layer in layers), strict=True)
+            bias = torch.stack(biases).sum(0) if axis else torch.cat(biases)
+            return torch.cat(weights, axis), bias
+
+        stacked = map(torch.stack, zip(*(block.parameters() for block in self.blocks), strict=True))
+        blocks = torch.tensor(DILATIONS), *stacked
+        ends = joined(self.context), joined(self.shared), joined(self.gain, self.filters)
+        inputs = joined(self.frames, self.means, axis=1)
+        near = torch.tensor([(s, REACH - SETTLED + t, 1 + f) for s, t, f in NEAR])
+        self.frozen = [*arrays((torch.tensor(QUIET, dtype=torch.float32), near, inputs, blocks, *ends))]
 
     @torch.no_grad()
     def start_from(self, batch: SpeechNetwork) -> None:
@@ -99,6 +117,13 @@ class CausalNetwork(nn.Module):
         already has the first of a pair.
         """
         batch, frames = power.shape[:2]
+        if self.frozen is not None and may_launch(power, *past):
+            found = power.new_empty(batch, frames, HEADS, BANDS)
+            changing = len(past) if frames + odd > 1 else 2
+            after = Past(*(v.new_empty(v.shape) for v in past[:changing]), *past[changing:])
+            given = power, mics.clamp(1, MOST_MICS).to(power.dtype), odd, found
+            launch("causal.advance", self.frozen, given, past, after)
+            return found, after
         levels, means, share, logs = _levels(power, past.logs)
         levels = torch.cat([past.levels, levels], 1)
         context, steps = past.context, past.steps
@@ -115,7 +140,7 @@ class CausalNetwork(nn.Module):
         seen = [near, context[:, :, :CONTEXT], parity.to(near.dtype).expand(batch, -1, 1, BANDS)]
         seen = torch.cat(seen, 2).flatten(0, 1)
         hidden = _each_band(self.shared.weight, self.shared.bias, seen).relu_()
-        heads = ([getattr(self.gain, n), getattr(self.filters, n)] for n in ("weight", "bias"))
+        heads = zip(self.gain.parameters(), self.filters.parameters(), strict=True)
         found = _each_band(*map(torch.cat, heads), hidden).view(batch, frames, -1, BANDS)
         found[:, :, 0] += context[:, :, 0]
         found[:, :, 1:3] += context[:, :, CONTEXT:]

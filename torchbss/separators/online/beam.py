@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ...functional.solves import least_eigenvector, mean_diagonal
-from ...linalg import diagonal, identity_like, pack_hermitian, precise, unfold, unit
+from ...linalg import abs2, diagonal, identity_like, pack_hermitian, precise, unfold, unit
+from ...ops.direct import launch, may_launch
 from ...ops.matrices import cholesky
 from ...ops.scan import each_bin
 from ..speech import LOADING, MOST_TAPS, WEIGHTS, distortionless, loaded
@@ -43,6 +44,26 @@ def fresh(X: Tensor) -> Beam:
     batch, bins, mics, _ = X.shape
     rows, square = (1 + mics, 1 + taps_for(mics), mics, bins), (bins, mics, mics)
     return Beam(*(X.new_zeros(batch, *size) for size in (rows, square, square, (bins, 1, mics))))
+
+
+def applied(rows: Tensor, reference: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, (batch, frame, 1, freq), and the powers of the three signals that the prior hears.
+
+    The frames `held`, (batch, frame, mic, freq), come newest first, and end with those that only
+    the lags reach. The row that selects the `reference` is (batch, mic).
+    """
+    batch, _, lags, _, bins = rows.shape
+    count = held.shape[1] - lags + 1
+    if may_launch(rows, held):
+        y, heard = rows.new_empty(batch, count, 1, bins), reference.new_empty(batch, count, 3, bins)
+        rows, held, out = (v.view(torch.float32) for v in (rows, held.contiguous(), y))
+        launch("live.filtered", rows, reference, held, out, heard)
+        return y, heard
+    stacked = held.unfold(1, lags, 1).permute(0, 1, 4, 2, 3)
+    found = (rows[:, None] * stacked[:, :, None]).sum((3, 4))
+    y = (reference[:, None, :, None] * held[:, :count]).sum(2, keepdim=True) - found[:, :, :1]
+    each = abs2(found)
+    return y.flip(1), torch.stack([abs2(y[:, :, 0]), each[:, :, 1:].sum(2), each[:, :, 0]], 2).flip(1)
 
 
 def whitening(packed: Tensor) -> White:

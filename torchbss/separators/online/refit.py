@@ -1,4 +1,7 @@
-"""What `OnlineSpeechExtractor` does after each block of frames: add it to the sums, and solve."""
+"""What `OnlineSpeechExtractor` does after each block of frames: add it to the sums, and solve.
+
+`begin`, `predict` and `finish` run on successive frames, so that no hop has to wait for all three.
+"""
 
 from typing import NamedTuple
 
@@ -18,7 +21,7 @@ MEMORY = 32.0  # blocks, of the prediction and the noise
 TALKER_MEMORY = 12.0  # blocks of the talker's speech
 FORGOTTEN = 0.4, 0.3, 0.8  # by the prediction, the noise and the talker, for a block from elsewhere
 LEAST_GATE = 0.03  # A rival's frames are noise, with up to one over this times the weight.
-RIVAL = 30.0  # the weight of the speech before a wake word, relative to that of the noise
+RIVAL = 5.0  # the weight of the speech before a wake word, relative to that of the noise
 STEERED = 200.0  # frames of speech that a cue's direction counts for
 
 
@@ -48,6 +51,18 @@ class Knowledge(NamedTuple):
     beam: Beam
 
 
+class Work(NamedTuple):
+    """A block on its way into the sums. `Block` describes the first three."""
+
+    X: Tensor  # times `weights.scale`
+    reference: Tensor
+    mics: Tensor
+    weights: Weights
+    ridge: Tensor  # of the prediction on white data, in frames; (batch, freq, tap)
+    loading: Tensor
+    solved: tuple[Tensor, White] | None = None  # the prediction [I, −G], and the whitening
+
+
 def fresh(X: Tensor) -> Knowledge:
     batch, bins, mics, _ = X.shape
 
@@ -61,18 +76,39 @@ def fresh(X: Tensor) -> Knowledge:
     return Knowledge(sums, *focus.fresh(X.real, bins, mics), beam.fresh(X))
 
 
-def refit(block: Block, known: Knowledge, aim: Aim) -> Knowledge:
-    (sums, seen, lately, old), size = known, block.X.shape[3]
-    found, powers = weigh(block, sums.powers, seen)
-    lengths, kept = torch.full_like(lately.blocks, size), 1 - found.sounding / MEMORY
-    frames = lay_out(block.X * found.scale[..., None], lengths)
+def begin(block: Block, known: Knowledge) -> tuple[Work, Knowledge]:
+    found, powers = weigh(block, known.sums.powers, known.focus)
     first, later, loading = block.verdict.loadings().unbind(1)
-    keep, ridge = kept * (1 - FORGOTTEN[0] * seen.moved), ridges(first, later, size - BLOCK)
-    P, white, prediction = _predicted(frames, found, sums.prediction, keep, ridge)
-    z = frames.project_past(P, range(1 + size - BLOCK))
+    X, ridge = block.X * found.scale[..., None], ridges(first, later, block.X.shape[3] - BLOCK)
+    work = Work(X, block.reference, block.mics, found, ridge, loading)
+    return work, known._replace(sums=known.sums._replace(powers=powers))
 
+
+def predict(work: Work, known: Knowledge) -> tuple[Work, Knowledge]:
+    (frames, size), found, old = _frames(work.X), work.weights, known.sums.prediction
+    keep = (1 - found.sounding / MEMORY) * (1 - FORGOTTEN[0] * known.focus.moved)
+    plain = (1 / (1 + found.energy.mean((1, 2), keepdim=True))).expand_as(found.energy)
+    weights = _laid_out(size, plain, evened(found.past, found.energy))
+    heard = _added(old.heard, keep, size * frames.covariances(weights))
+    count = _added(old.frames, keep, BLOCK * found.sounding)
+    means = heard * inverse(count).view(-1, 1, 1, 1, 1)
+    white = beam.whitening(means[:, :, 0])
+    C, power = white.covariance, beam.mean_white_power(white.whiten, means[:, :, 1])[..., 0]
+    G, stacked = recursive.regress(
+        frames, weights[:, :, 1:], old.stacked, keep, work.ridge * power, C
+    )
+    P = torch.cat([identity_like(C).expand_as(C), -G], 3)
+    sums = known.sums._replace(prediction=Prediction(stacked, heard, count))
+    return work._replace(solved=(P, white)), known._replace(sums=sums)
+
+
+def finish(work: Work, known: Knowledge, aim: Aim) -> Knowledge:
+    assert work.solved is not None
+    (sums, seen, lately, old), (frames, size), (P, white) = known, _frames(work.X), work.solved
+    found, kept = work.weights, 1 - work.weights.sounding / MEMORY
+    z = frames.project_past(P, range(1 + size - BLOCK))
     said = focus.recent(aim.activity, lately.blocks + 1, 1)[:, 0]
-    gate, ours, seen = focus.attend(seen, *_fits(z, old, found, block.mics), found.speaks, said)
+    gate, ours, seen = focus.attend(seen, *_fits(z, old, found, work.mics), found.speaks, said)
     gate = gate[..., None]
     noise = evened(found.noise / (gate + LEAST_GATE), found.energy) * (1 - said.view(-1, 1, 1))
     new = size * z.covariances(_laid_out(size, noise, found.target * gate, found.target))
@@ -94,26 +130,15 @@ def refit(block: Block, known: Knowledge, aim: Aim) -> Knowledge:
     steering = aim.steering[..., None]
     steered = STEERED * _trace(white.covariance) * pack_hermitian(steering @ steering.mH)
     V = torch.stack([noise, _added(lately.word, seen.locked, talker + steered)], 2)
-    trusted = evidence * ((1 - seen.doubt) * (block.mics > 1))[:, None]
-    solved = beam.solve(white, V, P, block.reference, loading * inverse(count)[:, None], trusted)
-    return Knowledge(Sums(powers, prediction, noise, count, talker, evidence), seen, lately, solved)
+    trusted = evidence * ((1 - seen.doubt) * (work.mics > 1))[:, None]
+    loading = work.loading * inverse(count)[:, None]
+    solved = beam.solve(white, V, P, work.reference, loading, trusted)
+    sums = sums._replace(noise=noise, frames=count, talker=talker, evidence=evidence)
+    return Knowledge(sums, seen, lately, solved)
 
 
-def _predicted(
-    frames: Frames, found: Weights, old: Prediction, keep: Tensor, ridge: Tensor
-) -> tuple[Tensor, White, Prediction]:
-    """[I, −G], given the `ridge` for white data in frames."""
-    size, energy = BLOCK + ridge.shape[2], found.energy
-    plain = (1 / (1 + energy.mean((1, 2), keepdim=True))).expand_as(energy)
-    weights = _laid_out(size, plain, evened(found.past, energy))
-    heard = _added(old.heard, keep, size * frames.covariances(weights))
-    count = _added(old.frames, keep, BLOCK * found.sounding)
-    means = heard * inverse(count).view(-1, 1, 1, 1, 1)
-    white = beam.whitening(means[:, :, 0])
-    C, ridge = white.covariance, ridge * beam.mean_white_power(white.whiten, means[:, :, 1])[..., 0]
-    G, stacked = recursive.regress(frames, weights[:, :, 1:], old.stacked, keep, ridge, C)
-    P = torch.cat([identity_like(C).expand_as(C), -G], 3)
-    return P, white, Prediction(stacked, heard, count)
+def _frames(X: Tensor) -> tuple[Frames, int]:
+    return lay_out(X, torch.full((len(X),), X.shape[3], device=X.device)), X.shape[3]
 
 
 def _fits(z: Frames, old: Beam, found: Weights, mics: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from ...cues import Activity, Cue, talkers_in
 from ...linalg import abs2
 from ...priors.speech import Speech
 from ...priors.speech.bands import BANDS, Bands, bands_for
-from ...priors.speech.causal import AHEAD, SETTLED, Past
+from ...priors.speech.causal import AHEAD, HEADS, SETTLED, Past
 from ...priors.speech.network import Logits
 from ...priors.speech.verdict import Verdict
 from ...stages.channels import is_dead, reference_row
@@ -30,13 +30,14 @@ from ...stages.stft import frame_length
 from ...stages.tracking import LOUDEST
 from . import beam, focus, refit
 from .adaptive import Adaptive, has_turned, steering_for
-from .beam import Beam
+from .beam import Beam, White
 from .focus import REMEMBERED, Aim, Focus, Lately
-from .refit import Knowledge, Prediction, Sums
+from .refit import Knowledge, Prediction, Sums, Work
 from .state import FORMAT, Streams, check_fits, check_state, loadable, zeroed
-from .weighing import BLOCK, Block
+from .weighing import BLOCK, Block, Weights
 
 FRAME_SECONDS = 0.064
+STAGES = 3  # of `refit`
 
 
 class Pending(NamedTuple):
@@ -63,6 +64,7 @@ class SpeechState(NamedTuple):
     microphone: Past  # and of the reference
     wiring: Wiring
     known: Knowledge
+    work: Work | None
     aim: Aim
     status: Tensor  # (batch,) flags of `Status`
 
@@ -132,9 +134,10 @@ class OnlineSpeechExtractor(Adaptive):
         X = torch.where(usable[..., None, None], X, 0) if maybe(~usable) else X
         sounding = (peaks > 0).any(1)
         status = Status.NONFINITE.where(~usable.all(1)) | Status.SILENT.where(~sounding)
-        first = BLOCK - state.pending.logits.shape[1]
+        phase = state.pending.logits.shape[1]
+        ends = [t for t in range(1, count) if (phase + t) % BLOCK < STAGES]
         with without_autocast(X):
-            for frames in X.tensor_split([*range(first, count, BLOCK)], 1):
+            for frames in X.tensor_split(ends, 1) if ends else [X]:
                 found, state = self._frames(frames, state, bands, lead)
                 outputs.append(found)
                 status = status | state.wiring.flags
@@ -146,15 +149,12 @@ class OnlineSpeechExtractor(Adaptive):
     ) -> tuple[Tensor, SpeechState]:
         """For frames (batch, frame, mic, freq) of one block: the outputs, or the filters."""
         (held, powers, logits), rows, count = state.pending, state.known.beam.rows, X.shape[1]
-        held, lags = torch.cat([X.flip(1), held], 1), rows.shape[2]
-        stacked = held[:, : count + lags - 1].unfold(1, lags, 1).permute(0, 1, 4, 2, 3)
-        found = (rows[:, None] * stacked[:, :, None]).sum((3, 4)).flip(1)
-        y = (self._reference(state)[:, None, :, None] * X).sum(2, keepdim=True) - found[:, :, :1]
-        each = abs2(torch.cat([y, found], 2))
-        heard = torch.stack([each[:, :, 0], each[:, :, 2:].sum(2), each[:, :, 1]], 2)
+        held = torch.cat([X if count == 1 else X.flip(1), held], 1)
+        reference = self._reference(state)
+        y, heard = beam.applied(rows, reference, held[:, : count + rows.shape[2] - 1])
         given = bands.pool(heard), state.wiring.mics, state.output, logits.shape[1] % 2
         new, past = self.prior.network_for(heard)(*given)
-        pending = Pending(held, torch.cat([powers, each[:, :, 0]], 1), torch.cat([logits, new], 1))
+        pending = Pending(held, torch.cat([powers, heard[:, :, 0]], 1), torch.cat([logits, new], 1))
         state = state._replace(pending=pending, output=past)
 
         gain = new[:, :, 1:2]
@@ -165,12 +165,20 @@ class OnlineSpeechExtractor(Adaptive):
         if lead is None:
             result = gain * y
         else:
-            W = -rows[:, None, :1]
-            W[:, 0, 0, 0] += self._reference(state)[..., None]
-            result = gain[:, :, :, None, None] * W
-        return result, self._refitted(state, bands) if pending.logits.shape[1] == BLOCK else state
+            result = -gain[:, :, :, None, None] * rows[:, None, :1]
+            result.real[:, :, 0, 0].addcmul_(gain, reference[:, None, :, None])
+        if pending.logits.shape[1] == BLOCK:
+            return result, self._closed(state, bands)
+        if state.work is None:
+            return result, state
+        if state.work.solved is None:
+            work, known = refit.predict(state.work, state.known)
+            return result, state._replace(work=work, known=known)
+        known, wiring = refit.finish(state.work, state.known, state.aim), state.wiring
+        return result, state._replace(work=None, known=known, wiring=wiring._replace(mics=state.work.mics))
 
-    def _refitted(self, state: SpeechState, bands: Bands) -> SpeechState:
+    def _closed(self, state: SpeechState, bands: Bands) -> SpeechState:
+        """At the end of a block, the prior hears its reference microphone too."""
         held, powers, logits = state.pending
         state = state._replace(pending=Pending(held[:, :-BLOCK], powers[:, BLOCK:], logits[:, :0]))
         if held.shape[2] == 1:
@@ -189,8 +197,8 @@ class OnlineSpeechExtractor(Adaptive):
             for v, kept in ((logits, state.output), (plain, past))
         )
         block = Block(X[..., :-SETTLED], reference, mics, powers[:, :BLOCK], *verdicts)
-        known = refit.refit(block, state.known, state.aim)
-        return state._replace(microphone=past, wiring=state.wiring._replace(mics=mics), known=known)
+        work, known = refit.begin(block, state.known)
+        return state._replace(microphone=past, known=known, work=work)
 
     def _rewired(self, state: SpeechState, power: Tensor) -> SpeechState:
         """From each microphone's power in a block. If one dies or returns, the sums start again."""
@@ -216,9 +224,9 @@ class OnlineSpeechExtractor(Adaptive):
         batch, bins, mics, _ = X.shape
         real, status = X.real.detach(), X.new_zeros(batch, dtype=torch.long)
         frames = X.new_zeros(batch, beam.taps_for(mics) + SETTLED, mics, bins)
-        pending = real.new_zeros(batch, SETTLED, bins), real.new_zeros(batch, 0, 7, BANDS)
+        pending = real.new_zeros(batch, SETTLED, bins), real.new_zeros(batch, 0, HEADS, BANDS)
         wiring = Wiring(*(real.new_zeros(batch, *size) for size in ([mics], [mics], [])), status)
-        parts = wiring, refit.fresh(X)
+        parts = wiring, refit.fresh(X), None
         aim = Aim(real.new_zeros(batch, 1), X.new_zeros(batch, bins, mics))
         pasts = Past.fresh(real), Past.fresh(real)
         return SpeechState(FORMAT, Pending(frames, *pending), *pasts, *parts, aim, status)
@@ -257,4 +265,5 @@ def _without(items: Tensor, values: Tensor) -> Tensor:
     return values * ~items.view(-1, *[1] * (values.ndim - 1))
 
 
-loadable(Aim, Beam, Focus, Knowledge, Lately, Past, Pending, Prediction, SpeechState, Sums, Wiring)
+loadable(Aim, Beam, Focus, Knowledge, Lately, Past, Pending, Prediction)
+loadable(SpeechState, Sums, Weights, White, Wiring, Work)
