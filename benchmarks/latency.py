@@ -10,21 +10,26 @@ from functools import partial
 import numpy as np
 import torch
 
-from torchbss import OnlineAuxIVA, OnlineNGIVA, StreamingFrontEnd
+from torchbss import OnlineAuxIVA, OnlineNGIVA, OnlineSpeechExtractor, StreamingFrontEnd
 
 from .timing import seconds, start
+
+SECONDS = 60
 
 
 @torch.inference_mode()
 def streams(device):
     print("\nOne stream on one thread, waveform to waveform, times real time\n")
-    print("| | Mics | kHz | Chunks of 10 s | Hop by hop | Hop, ms | Median | 99th percentile |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    cases = [(OnlineAuxIVA(), 2, 8000), (OnlineNGIVA(), 2, 8000)]
-    cases += [(OnlineAuxIVA(), 6, 16000), (OnlineAuxIVA(1), 6, 16000), (OnlineNGIVA(), 6, 16000)]
-    for separator, mics, rate in cases:
-        stream, state = StreamingFrontEnd(separator, rate), None
-        wave, hop = torch.randn(1, mics, 120 * rate, device=device), stream.stft.hop
+    print("| | Mics | kHz | Latency, ms | Chunks of 10 s | Hop by hop", end=" ")
+    print("| Hop, ms | Median | 99th percentile |")
+    print("|---" * 9 + "|")
+    cases = [(OnlineSpeechExtractor(), 4, 16000, most) for most in (None, 0.016)]
+    cases += [(OnlineAuxIVA(), 2, 8000, most) for most in (None, 0.016)]
+    cases += [(OnlineNGIVA(), 2, 8000, None)]
+    cases += [(kind, 6, 16000, None) for kind in (OnlineAuxIVA(), OnlineAuxIVA(1), OnlineNGIVA())]
+    for separator, mics, rate, most in cases:
+        stream, state = StreamingFrontEnd(separator, rate, max_latency=most), None
+        wave, hop = torch.randn(1, mics, SECONDS * rate, device=device), stream.stft.hop
 
         def feed(chunk, stream=stream):
             nonlocal state
@@ -37,7 +42,8 @@ def streams(device):
         )
         print(
             f"| {type(separator).__name__}({separator.n_src or ''}) | {mics} | {rate // 1000} "
-            f"| {10 / statistics.median(long):.0f}× | {120 / sum(short):.0f}× "
+            f"| {1e3 * stream.latency / rate:.0f} "
+            f"| {10 / statistics.median(long):.0f}× | {SECONDS / sum(short):.0f}× "
             f"| {1e3 * hop / rate:.0f} "
             f"| {1e3 * statistics.median(short):.2f} | {1e3 * np.percentile(short, 99):.2f} |",
             flush=True,

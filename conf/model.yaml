@@ -14,6 +14,7 @@ checkpoint: null # a trained front end, in the place of those groups
 front_end:
   n_fft: null # by the separator and the sample rate
   hop: null # a quarter of n_fft
+  max_latency: null # in seconds, for an online separator; by default a frame
   postfilter: null # true or false; by default on for speech and five
   align: null # false leaves the clocks of several devices as they are
 

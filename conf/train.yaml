@@ -3,7 +3,7 @@ defaults:
   - loss: sdr
   - _self_
   - recogniser: null
-  - recipe: null # speech_mono and then speech train the speech prior
+  - recipe: null # speech_mono, speech and speech_causal train the speech prior, in this order
   - override separator: five
   - override prior: neural
 

@@ -10,7 +10,8 @@ overrides:
   separator=       speech (default); for speaker turns also gss
                    blind: five, auxiva, ogive, ngiva
                    by --mask: mvdr, gev; to dereverberate only: none
-                   online: online_auxiva (default in a pipe), online_ngiva, online_ngiva_paper
+                   online: online_speech (default for `enhance - -`), online_auxiva (default for
+                   `separate - -`), online_ngiva, online_ngiva_paper
   prior=           for the blind ones: gauss, student_t, laplace, smoothed, low_rank, speech,
                    neural (which needs training)
   dereverb=        wpe
@@ -19,6 +20,7 @@ overrides:
                    for ngiva: nonholonomic (default), scaled, plain
   a direction      array=chime_tablet or cue.mics=[[x,y,z],...], with cue.towards=[x,y,z]
   speaking times   cue.segments=[[start,end],...], in seconds
+  latency          front_end.max_latency=0.016, in seconds, for the online ones
   single settings, such as separator.n_iter=50 separator.reference=4 front_end.postfilter=false
 """
 FILES = """\
@@ -38,7 +40,7 @@ TRAINING = """\
   what to learn    prior=neural (default), or prior=student_t prior.learn=true
                    separator.learn_steps=true, for ogive and ngiva
                    separator=speech prior=speech prior.learn=true, to tune the shipped weights
-  recipe=          speech_mono, then speech: how those weights were trained
+  recipe=          speech_mono, speech, then speech_causal: how the shipped weights were trained
   loss=            sdr (default), ctc; or both, with loss.ctc=1 recogniser=wav2vec2
   the run          seed=1 optimizer.lr=1e-3 data.batch_size=8 data.workers=4 trainer.max_epochs=20
                    trainer.devices=4 trainer.num_nodes=2
@@ -47,7 +49,7 @@ With no data it trains briefly on the bundled speech. The same command resumes a
 """
 COMMANDS = {
     "demo": ("simulate a noisy six-microphone scene and enhance it", ""),
-    "enhance": ("extract the talker from a multichannel recording or a corpus", FILES),
+    "enhance": ("extract the talker from a multichannel recording, a corpus or a pipe", FILES),
     "separate": ("give each talker of a recording, a corpus or a pipe an output", MEETINGS + FILES),
     "evaluate": ("score a front end by SDR, SIR, SNR improvement, WER, cpWER and DER", SCORING),
     "train": ("train a front end's prior or step sizes", TRAINING),
@@ -110,18 +112,23 @@ def _demo(command: Parser) -> None:
 
 
 def _enhance(command: Parser) -> None:
-    command.add_argument("input", metavar="IN", help="one channel per microphone, or a corpus")
+    command.add_argument("input", metavar="IN", help="a recording or a corpus; - for a pipe")
     command.add_argument(
-        "output", metavar="OUT", help="a .wav or .flac file; for a corpus, a folder"
+        "output", metavar="OUT", help="a .wav or .flac file; for a corpus, a folder; or -"
     )
     command.add_argument(
         "--target", type=Path, help="the talker's share of IN, for preconditioner=oracle"
     )
+    _raw(command)
 
 
 def _separate(command: Parser) -> None:
     command.add_argument("input", metavar="IN", help="a recording or a corpus; - for a pipe")
     command.add_argument("output", metavar="OUT_DIR", help="a folder to write to; - for a pipe")
+    _raw(command)
+
+
+def _raw(command: Parser) -> None:
     raw = command.add_argument_group("in a pipe")
     raw.add_argument("--rate", type=int, help="in Hz")
     raw.add_argument("--channels", type=int, help="of the input")

@@ -50,8 +50,9 @@ def _run(args: Namespace) -> int | None:
         demo(args.out, settings())
     elif args.command == "evaluate":
         return evaluate(args, settings("evaluate"))
-    elif args.command == "separate" and _is_pipe(args):
-        pipe(args.rate, args.channels, args.encoding or "s16le", settings("pipe"))
+    elif _is_pipe(args):
+        name, outputs = ("live", 1) if args.command == "enhance" else ("pipe", None)
+        pipe(args.rate, args.channels, args.encoding or "s16le", settings(name), outputs)
     else:
         return _run_on_files(args, settings(args.command))
     return None
@@ -75,11 +76,11 @@ def _run_on_files(args: Namespace, settings: Settings) -> int | None:
 def _is_pipe(args: Namespace) -> bool:
     piped = args.input == "-"
     if piped != (args.output == "-"):
-        raise ValueError("for a pipe, both IN and OUT_DIR must be -")
+        raise ValueError("for a pipe, both the input and the output must be -")
     if piped and None in (args.rate, args.channels):
         raise ValueError("raw samples need --rate and --channels")
-    if piped and args.rttm:
-        raise ValueError("--rttm is for files")
+    if piped and (args.rttm or getattr(args, "target", None)):
+        raise ValueError(f"{'--rttm' if args.rttm else '--target'} is for files")
     if not piped and (args.rate, args.channels, args.encoding) != (None,) * 3:
         raise ValueError("--rate, --channels and --encoding are for a pipe; a file states its own")
     return piped

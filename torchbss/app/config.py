@@ -25,7 +25,7 @@ from ..cues import Cue
 from ..pipeline import FrontEnd, StreamingFrontEnd
 from ..pipeline.meeting import ANY_TURNS
 from ..priors import Speech
-from ..separators import OnlineSeparator, Separator, SpeechExtractor
+from ..separators import Adaptive, OnlineSpeechExtractor, Separator, SpeechExtractor
 from . import cues
 
 # Inside the package once installed, beside it in a checkout.
@@ -45,7 +45,7 @@ OPEN = {"separator", "optimizer", "logger", "trainer"}  # Their classes check th
 class Settings:
     config: dict[str, Any]  # resolved
     make: Callable[[int], FrontEnd | StreamingFrontEnd]  # from a sample rate
-    separator: Separator | OnlineSeparator
+    separator: Separator | Adaptive
     cue: Cue | None
     device: torch.device
     sources: list[Path]  # the files that these were read from
@@ -112,18 +112,21 @@ def _plain(config: DictConfig) -> dict[str, Any]:
     return cast(dict, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
 
 
-def _configured(config: dict[str, Any]) -> tuple[Callable, Separator | OnlineSeparator]:
+def _configured(config: dict[str, Any]) -> tuple[Callable, Separator | Adaptive]:
     _check_groups(config)
     torch.manual_seed(check_count(config.get("seed", 0), "seed"))
     prior = {"prior": config["prior"]} if "prior" in config else {}
     separator = instantiate(config["separator"], **prior)
     options = {**config["front_end"], "dereverb": instantiate(config.get("dereverb"))}
     options = {key: value for key, value in options.items() if value is not None}
-    if not isinstance(separator, OnlineSeparator):
+    if not isinstance(separator, Adaptive):
+        if "max_latency" in options:
+            raise ValueError("front_end.max_latency= needs a separator such as online_speech")
         return partial(FrontEnd, separator, **options), separator
-    if options.keys() - {"n_fft", "hop"}:
+    if options.keys() - {"n_fft", "hop", "max_latency"}:
         raise ValueError(
-            "dereverb=, front_end.postfilter= and front_end.align= need a batch separator"
+            "dereverb=, front_end.postfilter= and front_end.align= need a batch separator; "
+            "separator=online_speech dereverberates and post-filters by itself"
         )
     return partial(StreamingFrontEnd, separator, **options), separator
 
@@ -155,6 +158,8 @@ def _check_groups(config: dict[str, Any]) -> None:
         if group in chosen and group not in signature(kind).parameters:
             raise ValueError(f"{group}= does not apply to {kind.__name__}; try separator={hint}")
     prior = get_class(config["prior"]["_target_"]) if "prior" in config else Speech
+    if kind is OnlineSpeechExtractor and not config.get("prior", {"causal": True}).get("causal"):
+        raise ValueError("separator=online_speech takes only prior=speech prior.causal=true")
     if kind is SpeechExtractor and not issubclass(prior, Speech):
         raise ValueError("separator=speech takes only prior=speech; try separator=five")
 

@@ -21,7 +21,7 @@ from ..metrics import input_sir
 from ..ops import backend_for
 from ..pipeline import BlockwiseFrontEnd, FrontEnd, Graphed, MeetingFrontEnd, StreamingFrontEnd
 from ..pipeline.blocks import Fitter, block_length
-from ..separators import Fit, OnlineSeparator, Status
+from ..separators import Adaptive, Fit, Status
 from ..stages.prediction import LEAD, predicted
 from .config import Settings
 from .memory import as_memory_error
@@ -86,13 +86,13 @@ class Engine:
         separator = self.settings.separator
         if self.diarises:
             return MAX_MICS
-        if isinstance(separator, OnlineSeparator) or hasattr(separator, "n_src"):
+        if isinstance(separator, Adaptive) or hasattr(separator, "n_src"):
             return getattr(separator, "n_src", None) or MAX_MICS
         return separator.sources(MAX_MICS)
 
     def is_short(self, reader: Reader) -> bool:
         """Whether it is fitted whole, and so can share a batch."""
-        is_online = isinstance(self.settings.separator, OnlineSeparator)
+        is_online = isinstance(self.settings.separator, Adaptive)
         is_special = is_online or self.diarises or self._is_uneven(reader)
         return not is_special and reader.samples <= self.block(reader)
 

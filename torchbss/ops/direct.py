@@ -1,4 +1,4 @@
-"""Calling a CPU kernel that has no derivative and is no operator, in the place of its torch form."""
+"""Calling a CPU kernel that has no derivative, in the place of its torch form."""
 
 from collections.abc import Callable
 from functools import cache

@@ -9,7 +9,7 @@ from .._util.checks import Lengths, check_flag, check_lengths, check_range, chec
 from .._util.eager import eager
 from ..cues import Activity, Cue, Mask
 from ..ops import cleared
-from ..separators import Fit, OnlineSeparator, Passthrough, Separator, SpeechExtractor
+from ..separators import Adaptive, Fit, Passthrough, Separator, SpeechExtractor
 from ..separators.fit import in_groups
 from ..separators.passthrough import ModuleSeparator
 from ..stages import RemoveOffset
@@ -67,9 +67,7 @@ class FrontEnd(nn.Module):
             separator = SpeechExtractor()
         elif separator is False:
             separator = Passthrough()
-        if not isinstance(separator, nn.Module) or isinstance(
-            unwrapped(separator), OnlineSeparator
-        ):
+        if not isinstance(separator, nn.Module) or isinstance(unwrapped(separator), Adaptive):
             raise TypeError(f"separator must be a module such as FIVE(), got {separator!r}")
         dereverb = None if dereverb is False else dereverb
         if not isinstance(dereverb, nn.Module | None):

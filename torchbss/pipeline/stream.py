@@ -11,8 +11,7 @@ from .._util.checks import check_range, check_wave
 from .._util.constants import constant
 from .._util.eager import eager_with
 from ..cues import Activity, Cue
-from ..separators import OnlineAuxIVA
-from ..separators.online.adaptive import Adaptive
+from ..separators import Adaptive, OnlineAuxIVA
 from ..separators.online.state import FORMAT, check_kind, check_state
 from ..stages.fir import FIR, lead_of
 from ..stages.offset import without_frame_offsets
@@ -112,7 +111,10 @@ class StreamingFrontEnd(nn.Module):
 
     def _on_frames(self, cue: Activity) -> Activity:
         """Its values at the middle of each frame. Without a rate, it has one for each sample."""
-        cue, (n_fft, hop) = Activity(cue.values, cue.rate or self.sample_rate), vars(self.stft).values()
+        cue, (n_fft, hop) = (
+            Activity(cue.values, cue.rate or self.sample_rate),
+            vars(self.stft).values(),
+        )
         end = math.ceil(cue.values.shape[-1] * self.sample_rate / (cue.rate or 1))
         middles = torch.arange(hop - n_fft // 2, end + hop, hop, device=cue.values.device)
         return cue.at(middles.clamp_min(0), self.sample_rate)

@@ -12,7 +12,14 @@ from .gss import GSS
 from .loop import Iteration, repeated
 from .ngiva import NGIVA
 from .ogive import OGIVE
-from .online import OnlineAuxIVA, OnlineNGIVA, OnlineSeparator, OnlineSpeechExtractor, OnlineState
+from .online import (
+    Adaptive,
+    OnlineAuxIVA,
+    OnlineNGIVA,
+    OnlineSeparator,
+    OnlineSpeechExtractor,
+    OnlineState,
+)
 from .passthrough import Passthrough
 from .speech import SpeechExtractor
 
@@ -23,6 +30,7 @@ __all__ = [
     "MVDR",
     "NGIVA",
     "OGIVE",
+    "Adaptive",
     "AuxIVA",
     "Filters",
     "Fit",

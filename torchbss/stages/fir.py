@@ -21,7 +21,7 @@ from ..ops.direct import launch, may_launch
 from .stft import STFT, windows
 
 FADE = 0.5  # of a hop
-TAPER = 0.25  # of the delay, over which the earliest taps rise from zero
+TAPER = 0.5  # of the delay, over which the earliest taps rise from zero
 DIRECT = 1 << 15  # taps of all filters, up to which the CPU's kernel beats the transforms
 ROOM = 8  # samples that it may read past the input
 STRIDE = 32  # outputs in each row of the direct convolution's matrix product
@@ -75,7 +75,9 @@ class FIR:
         wave = torch.cat([state.history, signal, signal.new_zeros(*signal.shape[:2], ROOM)], 2)
         history = wave.narrow(2, whole * hop, state.history.shape[2])
         W = W if whole else None
-        if state.taps[0, 0].numel() <= DIRECT and may_launch(wave, state.taps, *[W] * (W is not None)):
+        if state.taps[0, 0].numel() <= DIRECT and may_launch(
+            wave, state.taps, *[W] * (W is not None)
+        ):
             y, taps = self._directly(state, wave, done, W, initial)
             return y, FIRState(self.delay, history.clone(), taps)
         taps = state.taps if W is None else torch.cat([state.taps, self._taps(W)], 1)
@@ -85,7 +87,9 @@ class FIR:
         hops = -(-samples // hop)
         taps = taps[:, : hops + 1]
         unset = taps[:, :2].detach().abs().amax((2, 3, 4)) == 0
-        segments = pad(wave, (0, hops * hop - samples - ROOM)).unfold(2, self.size, hop).transpose(1, 2)
+        segments = (
+            pad(wave, (0, hops * hop - samples - ROOM)).unfold(2, self.size, hop).transpose(1, 2)
+        )
         past, new = segments.split([self.size - hop, hop], 3)
         y = self._from_past(taps, past) + _from_new(taps[..., :hop], new)
         if worth_doing(unset):
@@ -146,7 +150,12 @@ def _from_new(heads: Tensor, new: Tensor) -> Tensor:
     heads = pad(heads.flip(4), (width - hop, width - STRIDE))
     A = _pairs(heads.unfold(4, width, STRIDE)).transpose(4, 5)  # The last row comes first.
     B = pad(new, (STRIDE - 1, width - hop)).unfold(3, STRIDE, 1)
-    return (A.flatten(5).flatten(2, 4) @ B.flatten(2, 3)).unflatten(2, A.shape[2:5]).flip(4).flatten(4)[..., :hop]
+    return (
+        (A.flatten(5).flatten(2, 4) @ B.flatten(2, 3))
+        .unflatten(2, A.shape[2:5])
+        .flip(4)
+        .flatten(4)[..., :hop]
+    )
 
 
 @kept

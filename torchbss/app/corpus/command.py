@@ -15,7 +15,7 @@ from ...data import files
 from ...data.corpus import cut_into_turns, open_corpus
 from ...data.journal import Record, written_for
 from ...data.utterance import UNEVEN, Utterance
-from ...separators import OnlineSeparator
+from ...separators import Adaptive
 from ..config import Settings
 from ..engine import Engine
 from ..meetings import diarises
@@ -91,7 +91,7 @@ def _checked(settings: Settings, rttm: Path | None) -> dict[str, Any]:
         check_range(options["batch_seconds"], "corpus.batch_seconds", "[0, inf)")
     if isinstance(settings.cue, Activity | Mask):
         raise ValueError("cue.segments and --mask are for one recording; a corpus takes --rttm")
-    if rttm and (settings.cue is not None or isinstance(settings.separator, OnlineSeparator)):
+    if rttm and (settings.cue is not None or isinstance(settings.separator, Adaptive)):
         raise ValueError("--rttm is the cue, and needs a batch separator")
     return options
 

@@ -69,7 +69,9 @@ def _layer_norm(h: Array) -> Array:
 
 
 @task
-def _levels(power: Array, quiet: Array, old: Array, new: Array, levels: Array, means: Array) -> None:
+def _levels(
+    power: Array, quiet: Array, old: Array, new: Array, levels: Array, means: Array
+) -> None:
     """Fills the new logs, the levels, and the means with the number of frames in them last."""
     bands = power.shape[2]
     for t in range(len(power)):
@@ -85,7 +87,9 @@ def _levels(power: Array, quiet: Array, old: Array, new: Array, levels: Array, m
         mean /= count
         for f in range(bands):
             for s in range(2):
-                levels[t, s, f + 1] = (new[t, s * bands + f] - mean[s * bands + f]) * sounding / F(3)
+                levels[t, s, f + 1] = (
+                    (new[t, s * bands + f] - mean[s * bands + f]) * sounding / F(3)
+                )
             removed = power[t, 2, f] * np.exp(-mean[f]) / quiet[2]
             levels[t, 2, f + 1] = np.log(F(1) + removed) * sounding / F(6)
         for k in range(2 * bands):
@@ -130,7 +134,10 @@ def _each_band(weight: Array, bias: Array, values: Array, out: Array) -> None:
 
 @task
 def _advance(b: int, weights: tuple, given: tuple, past: tuple, after: tuple) -> None:
-    (quiet, near, inputs, blocks, context, shared, heads), (power, sizes, odd, found) = weights, given
+    (quiet, near, inputs, blocks, context, shared, heads), (power, sizes, odd, found) = (
+        weights,
+        given,
+    )
     old_logs, old_levels, (frames, _, bands) = past[0][b], past[1][b], power[b].shape
     logs, means = np.empty((frames, old_logs.shape[1]), F), np.zeros((frames, old_logs.shape[1]), F)
     levels, reach = np.zeros((frames, 3, bands + 2), F), len(old_levels)

@@ -76,7 +76,9 @@ class CausalNetwork(nn.Module):
         ends = joined(self.context), joined(self.shared), joined(self.gain, self.filters)
         inputs = joined(self.frames, self.means, axis=1)
         near = torch.tensor([(s, REACH - SETTLED + t, 1 + f) for s, t, f in NEAR])
-        self.frozen = [*arrays((torch.tensor(QUIET, dtype=torch.float32), near, inputs, blocks, *ends))]
+        self.frozen = [
+            *arrays((torch.tensor(QUIET, dtype=torch.float32), near, inputs, blocks, *ends))
+        ]
 
     @torch.no_grad()
     def start_from(self, batch: SpeechNetwork) -> None:

@@ -47,7 +47,7 @@ def fresh(X: Tensor) -> Beam:
 
 
 def applied(rows: Tensor, reference: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-    """The output, (batch, frame, 1, freq), and the powers of the three signals that the prior hears.
+    """The output, (batch, frame, 1, freq), and the three powers that the prior hears.
 
     The frames `held`, (batch, frame, mic, freq), come newest first, and end with those that only
     the lags reach. The row that selects the `reference` is (batch, mic).
@@ -63,7 +63,9 @@ def applied(rows: Tensor, reference: Tensor, held: Tensor) -> tuple[Tensor, Tens
     found = (rows[:, None] * stacked[:, :, None]).sum((3, 4))
     y = (reference[:, None, :, None] * held[:, :count]).sum(2, keepdim=True) - found[:, :, :1]
     each = abs2(found)
-    return y.flip(1), torch.stack([abs2(y[:, :, 0]), each[:, :, 1:].sum(2), each[:, :, 0]], 2).flip(1)
+    return y.flip(1), torch.stack([abs2(y[:, :, 0]), each[:, :, 1:].sum(2), each[:, :, 0]], 2).flip(
+        1
+    )
 
 
 def whitening(packed: Tensor) -> White:

@@ -175,7 +175,9 @@ class OnlineSpeechExtractor(Adaptive):
             work, known = refit.predict(state.work, state.known)
             return result, state._replace(work=work, known=known)
         known, wiring = refit.finish(state.work, state.known, state.aim), state.wiring
-        return result, state._replace(work=None, known=known, wiring=wiring._replace(mics=state.work.mics))
+        return result, state._replace(
+            work=None, known=known, wiring=wiring._replace(mics=state.work.mics)
+        )
 
     def _closed(self, state: SpeechState, bands: Bands) -> SpeechState:
         """At the end of a block, the prior hears its reference microphone too."""

@@ -26,6 +26,8 @@ SPECTRUM_MEMORY = 50
 AGREEMENT_MEMORY = 2000  # long, so that a rival does not pass for the talker during a pause
 FRONT_FRAMES = 50  # for so long, a lone source without a cue is sought in front
 
+LATE_MASKING = 2 / 3  # of the masking, where a frame's mask is used on what follows the frame
+
 # Each flag goes with an event that a frame can show. SILENT is set until its event is seen.
 SEEN = Status.NONFINITE, Status.SILENT, Status.DEAD_CHANNEL, Status.DEAD_REFERENCE
 
@@ -102,10 +104,12 @@ class OnlineStep:
         W, moments, gains = self.update(frame, W, old.moments, *options)
         if (W.shape[2:], moments.shape[2:]) != (old.filters.shape[2:], old.moments.shape[2:]):
             raise ValueError("`update` must return filters and moments of the sizes in `shapes`")
+        y = (gains * (W @ heard.x))[:, :, : self.sources]
         if self.gives_filters:
-            y = as_column((gains * W * live.mT)[:, :, : self.sources])
+            own = (gains * W * live.mT)[:, :, : self.sources]
+            y = as_column(_masked(own, y * heard.gain, LATE_MASKING * masking))
         else:
-            y = _masked((gains * (W @ heard.x))[:, :, : self.sources], heard.gain, masking)
+            y = _masked(y, y * heard.gain, masking)
 
         filters = torch.where((heard.pace > 0) & present, W, old.filters)
         new = Memory(filters, moments, spectrum, agreement=usual_fit, **levels._asdict())
@@ -122,9 +126,9 @@ def noted(seen: Tensor, *events: Tensor) -> Tensor:
     return torch.where(torch.cat(events, 2), 1, seen)
 
 
-def _masked(y: Tensor, gain: Tensor, amount: Tensor) -> Tensor:
-    """Move the outputs part of the way to sharing out their sum by their power in this bin."""
-    power = abs2(y * gain)
+def _masked(y: Tensor, levelled: Tensor, amount: Tensor) -> Tensor:
+    """Move outputs, or their filters, part of the way to sharing out their sum by their power."""
+    power = abs2(levelled)
     total = power.sum(2, keepdim=True)
     mask = power / (total + TINY)
     return y + amount * (mask * y.sum(2, keepdim=True) - total / (total + TINY) * y)

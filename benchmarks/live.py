@@ -1,0 +1,129 @@
+"""Score streams against their latency, and their recovery from knocks, a loud start and a jump.
+
+    python -m benchmarks.live SCENES [--latencies 16 128] [--wer]
+    python -m benchmarks.live SCENES --recovery [--separator auxiva]
+
+Scenes are those of `benchmarks.everyday`. Each is played twice, and both passes are scored; --wer
+is of the second. For --recovery a scene is looped, and its first 8 s are disturbed: by a knock each
+second, by a gain of 40 dB, or by reversing the order of the microphones for the talker alone. The
+score is of 4 s, from 2 s after that ends, or for the jump from 5 s after.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+from torchaudio.functional import edit_distance
+
+from torchbss import OnlineAuxIVA, OnlineNGIVA, OnlineSpeechExtractor, StreamingFrontEnd
+from torchbss.data.resampling import resample
+
+from .everyday import RATE, WORSE, read, recognisers, scores
+from .timing import describe
+
+SEPARATORS = {
+    "speech": OnlineSpeechExtractor,
+    "auxiva": lambda: OnlineAuxIVA(1),
+    "ngiva": lambda: OnlineNGIVA(1),
+}
+DISTURBED, SCORED = 8, 4  # seconds
+
+
+def emitted(separator, wave, rate, milliseconds):
+    stream = StreamingFrontEnd(separator, rate, max_latency=milliseconds and milliseconds / 1000)
+    y, state = stream(wave[None])
+    return torch.cat([y, stream.flush(state)], 2)[0, 0]
+
+
+def passes(separator, paths, milliseconds, wer):
+    found, errors = [], np.zeros(2)
+    for path in paths:
+        wave, dry, rate, text = read(path)
+        both = emitted(separator, wave.repeat(1, 2), rate, milliseconds).chunk(2)
+        found.append([scores(y, dry, rate) for y in (wave[0], *both)])
+        if wer:
+            (whisper, _), normalise = recognisers()
+            heard = whisper(resample(both[1], rate, RATE))
+            said, heard = (normalise(words).split() for words in (text, heard))
+            errors += edit_distance(heard, said), len(said)
+    microphone, *each = np.array(found).transpose(1, 0, 2)
+    cells = [f"{milliseconds:g} ms" if milliseconds else "a frame"]
+    for own in each:
+        cells += *(f"{v:.1f}" for v in own.mean(0)), (own < microphone - WORSE).any(1).sum()
+    print(
+        "", *cells, f"{100 * errors[0] / errors[1]:.1f}" if wer else "", "", sep=" | ", flush=True
+    )
+
+
+def knocked(images, rate):
+    """From one place: each microphone hears the knocks a sample after the last."""
+    wave, size = images.sum(0), rate // 20
+    noise = torch.randn(DISTURBED, size, generator=torch.Generator().manual_seed(0))
+    knocks = pad(noise * torch.linspace(0, -5, size).exp(), (rate - size, 0)).flatten()
+    knocks *= 30 * wave.std() / knocks.abs().max()
+    wave[:, : len(knocks)] += torch.stack([knocks.roll(-mic) for mic in range(len(wave))])
+    return wave
+
+
+def loud(images, rate):
+    wave = images.sum(0)
+    wave[:, : DISTURBED * rate] *= 100
+    return wave
+
+
+def jumping(images, rate):
+    images = images.clone()
+    images[0, :, : DISTURBED * rate] = images[0, :, : DISTURBED * rate].flip(0)
+    return images.sum(0)
+
+
+def recovery(separator, paths, milliseconds):
+    events, found = {"Knocks": (knocked, 2), "Loud start": (loud, 2), "Jump": (jumping, 5)}, []
+    for path in paths:
+        with np.load(path) as scene:
+            images, rate = torch.from_numpy(scene["images"]), int(scene["rate"])
+            dry = torch.from_numpy(scene["dry"][0] if "dry" in scene else scene["images"][0, 0])
+        looped = torch.arange((DISTURBED + 5 + SCORED) * rate) % len(dry)
+        images, dry, row = images[..., looped], dry[looped], []
+        calm = emitted(separator, images.sum(0), rate, milliseconds)
+        for disturb, wait in events.values():
+            y = emitted(separator, disturb(images, rate), rate, milliseconds)
+            span = slice((DISTURBED + wait) * rate, (DISTURBED + wait + SCORED) * rate)
+            row.append([scores(x[span], dry[span], rate) for x in (images[:, 0].sum(0), calm, y)])
+        found.append(row)
+    print("| SDR, STOI | Microphone | Undisturbed | After it | Largest loss |\n" + "|---" * 5 + "|")
+    for name, own in zip(events, np.array(found).transpose(1, 2, 0, 3), strict=True):
+        pairs = *own.mean(1), (own[1] - own[2]).max(0)
+        print("", name, *("{:.1f}, {:.1f}".format(*pair) for pair in pairs), "", sep=" | ")
+
+
+@torch.inference_mode()
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("scenes", type=Path)
+    parser.add_argument("--separator", choices=SEPARATORS, default="speech")
+    parser.add_argument("--latencies", type=float, nargs="+", help="in ms; by default a frame")
+    parser.add_argument("--wer", action="store_true", help="also run Whisper")
+    parser.add_argument("--recovery", action="store_true")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth scene")
+    args = parser.parse_args()
+    if not (paths := sorted(args.scenes.glob("*.npz"))[:: args.every]):
+        parser.error(f"{args.scenes} has no .npz scenes")
+    separator = SEPARATORS[args.separator]()
+    print(f"{len(paths)} scenes; {describe(torch.device('cpu'))}\n")
+    if not args.recovery:
+        columns = "First pass: SDR | STOI | Worse | Second pass: SDR | STOI | Worse | Whisper"
+        print(f"| Latency | {columns} |\n" + "|---" * 8 + "|")
+    for milliseconds in args.latencies or [None]:
+        if args.recovery:
+            recovery(separator, paths, milliseconds)
+        else:
+            passes(separator, paths, milliseconds, args.wer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+# `enhance - -`
+defaults:
+  - pipe
+  - override separator: online_speech
+  - _self_
