@@ -186,6 +186,19 @@ def test_a_stream_of_graphs_never_waits(wave):
     assert_close(found, stream(wave[:2, :, :640])[0], 1e-3)
 
 
+def test_the_speech_stream_with_little_latency():
+    wave = 0.1 * torch.randn(1, 2, 1920)
+    stream = StreamingFrontEnd(OnlineSpeechExtractor(), 1000, max_latency=0.016)
+    graphed, cue, state, outputs = Graphed(stream), Activity.of_segments([(0, 0.5)]), None, []
+    with torch.no_grad():
+        expected = stream(wave, None, cue)[0]
+        with Card():
+            for chunk in wave.to(CUDA).split(256, 2):
+                y, state = graphed(chunk, state, None if outputs else cue)
+                outputs.append(y.cpu())
+    assert_close(torch.cat(outputs, 2), expected, 1e-2)
+
+
 def test_the_default_finds_faults_with_deterministic_algorithms(wave, deterministic):
     with Card():
         status = FrontEnd(n_fft=64).estimate(wave.to(CUDA)).status

@@ -29,6 +29,9 @@ def _frames(X, own, sources, cue):
         count = (
             count * (lively + (1 - lively) * (before / level if power > 10 * before else 1)) + pace
         )
+        usually = before * (spectrum + 1e-7) + 1e-24
+        excess = np.mean(np.sqrt(np.minimum(np.mean(abs(x) ** 2, 1) / usually, 1e6))) ** 2
+        pace *= 0.4 / excess if excess > 5 and count > 8 else 1
         spectrum += pace / min(count, 50) * (np.mean(abs(u) ** 2, 1) - spectrum)
         cosine = abs(np.sum(a.conj() * u, 1)) / np.linalg.norm(u, axis=1)
         fit = np.average(cosine**4, weights=np.sqrt(spectrum)) ** 2

@@ -29,8 +29,6 @@ def clarity(y, name="talker"):
     return 100 * stoi(said.numpy(), y.flatten()[-len(said) :].numpy(), RATE)
 
 
-
-
 def scene():
     return recording()[None]
 
@@ -127,8 +125,6 @@ def test_a_wake_word_keeps_its_talker_also_when_it_is_told_late():
     assert clarity(late) > clarity(wave[0, 0]) + 10
     with pytest.raises(ValueError, match="too far back"):
         stream(wave[..., :1], stream(wave)[1], cue)
-
-
 
 
 def test_gradients_reach_the_input_and_the_weights():

@@ -25,6 +25,14 @@ PAUSE = 1e-2  # quieter frames teach less, so that a pause does not make the str
 FAILED = 1e-3
 REVIVED = 1e-2
 
+# For a knock.
+KNOCK = (
+    5.0  # the least ratio of a frame's power to the usual, as a mean of amplitudes over the bins
+)
+KNOCK_SHARE = 0.4  # It then counts as a frame with this ratio would.
+SETTLING = 8  # frames, before which nothing is usual
+EMPTY_BIN = 1e-7  # of the level
+
 LIVELY = 0.2  # the variability of the power from which the past is taken to hold speech
 
 
@@ -96,6 +104,19 @@ def track(x: Tensor, old: Levels, own_level: float) -> tuple[Heard, Levels]:
     heard = Heard(x, gain, x * gain, live, pace, frames.clamp_min(1), silent, broken)
     usual = blend(old.usual_shares, shares / (typical + TINY), live * heard.rate(LEVEL_MEMORY))
     return heard, Levels(level, variability, frames, shares, usual, dead)
+
+
+def without_knocks(heard: Heard, level: Tensor, spectrum: Tensor) -> Heard:
+    """A frame that is far louder than usual in most bins teaches next to nothing.
+
+    Blind separation would take it for the talker. A sound that lasts soon becomes usual.
+    """
+    usual = level * (spectrum + EMPTY_BIN) + QUIETEST
+    ratio = abs2(heard.x).mean(2, keepdim=True) / usual
+    excess = (ratio.clamp_max(1e6) + TINY).sqrt().mean(1, keepdim=True) ** 2
+    is_knock = (excess > KNOCK) & (heard.number > SETTLING)
+    share = torch.where(is_knock, KNOCK_SHARE / excess.clamp_min(KNOCK), 1)
+    return heard._replace(pace=heard.pace * share)
 
 
 def _several(live: Tensor) -> Tensor:

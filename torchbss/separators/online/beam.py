@@ -28,6 +28,7 @@ class Beam(NamedTuple):
     others: Tensor  # rows that give all but the reference, in white form
     whiten: Tensor  # rows that whiten the noise
     direction: Tensor  # the talker's there, as a unit row
+    clean: Tensor  # (batch, 1, 1, 1), from zero to one: how far the microphone is left alone
 
 
 class White(NamedTuple):
@@ -43,7 +44,8 @@ def taps_for(mics: int) -> int:
 def fresh(X: Tensor) -> Beam:
     batch, bins, mics, _ = X.shape
     rows, square = (1 + mics, 1 + taps_for(mics), mics, bins), (bins, mics, mics)
-    return Beam(*(X.new_zeros(batch, *size) for size in (rows, square, square, (bins, 1, mics))))
+    filters = (X.new_zeros(batch, *size) for size in (rows, square, square, (bins, 1, mics)))
+    return Beam._make([*filters, X.real.new_zeros(batch, 1, 1, 1)])
 
 
 def applied(rows: Tensor, reference: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +78,13 @@ def whitening(packed: Tensor) -> White:
 
 
 def solve(
-    white: White, V: Tensor, P: Tensor, reference: Tensor, loading: Tensor, evidence: Tensor
+    white: White,
+    V: Tensor,
+    P: Tensor,
+    reference: Tensor,
+    loading: Tensor,
+    evidence: Tensor,
+    clean: Tensor,
 ) -> Beam:
     """From the packed sums V of the noise and the talker, after the prediction P = [I, −G].
 
@@ -95,11 +103,12 @@ def solve(
     # The prior hears what is rejected per channel, at the level of the reference.
     level = (diagonal(white.covariance) * reference[:, 0]).sum(2).mean(1) / (mics - 1)
     trust = (evidence.square() / (evidence.square() + TRUSTED**2))[..., None, None]
+    trust = trust * (1 - (clean := clean.view(-1, 1, 1, 1)))
     scale = (level + EMPTY).sqrt().view(-1, 1, 1, 1)
     rows, others, whiten, direction = _on_microphones(D, w, a, v, Q, scale, trust)
     rows = (rows @ P).permute(0, 2, 3, 1).unflatten(2, (-1, mics)).contiguous()
     rows[:, 0, 0] += (trust * reference)[:, :, 0].mT
-    return Beam(rows, others, whiten, unit(direction))
+    return Beam(rows, others, whiten, unit(direction), clean)
 
 
 @each_bin

@@ -17,9 +17,9 @@ REMEMBERED = 12  # blocks in which a wake word may lie when its times are given
 FIT_MEMORY = 24.0  # blocks of speech
 FIRST_FIT = 0.25  # what a cued talker's is taken to be at first
 SPREAD = 5  # frames that a fit is averaged over
-SURE = 0.25  # A block that holds this much speech, by `attend`'s measure, tells where it is from.
+SURE = 0.06  # A block that holds this much speech, by `attend`'s measure, tells where it is from.
 # Shares of the usual fit.
-MOVED = 0.2, 0.6  # under which speech is surely, and perhaps, from another place
+MOVED = 0.1, 0.5  # under which speech is surely, and perhaps, from another place
 OURS = 0.3, 0.8  # over which it is perhaps, and surely, the cued talker's
 
 
@@ -72,13 +72,14 @@ def recent(activity: Tensor, blocks: Tensor, count: int) -> Tensor:
 
 
 def attend(
-    focus: Focus, fit: Tensor, weight: Tensor, speaks: Tensor, said: Tensor
+    focus: Focus, fit: Tensor, weight: Tensor, speaks: Tensor, sure: Tensor, said: Tensor
 ) -> tuple[Tensor, Tensor, Focus]:
     """From zero to one, how surely speech is the talker's: in each frame, and in the block.
 
     Args:
         fit: Of each frame, (batch, frame), times the `weight` of the speech in it.
         speaks: From zero to one, how far the block holds speech, (batch,).
+        sure: The same, where it can be relied on to show a movement.
         said: The part of it that is a wake word.
     """
     near = avg_pool1d(torch.stack([fit, weight], 1), SPREAD, 1, SPREAD // 2)
@@ -91,7 +92,7 @@ def attend(
 
     is_known = (focus.weight > 1) & (focus.fits > 0)
     elsewhere = (1 - _ramp(whole / usual, MOVED)) * is_known * (1 - focus.locked)
-    sure, keep = (speaks / SURE).clamp_max(1), 1 - ours / FIT_MEMORY
+    sure, keep = (sure / SURE).clamp_max(1), 1 - ours / FIT_MEMORY
     sums = keep * focus.fits + ours * whole, keep * focus.weight + ours
     doubt = focus.doubt.lerp(elsewhere, sure)
     return gate, ours, Focus(*sums, doubt, sure * elsewhere, focus.locked)

@@ -15,13 +15,13 @@ from ..speech import ridges
 from . import beam, focus
 from .beam import Beam, White
 from .focus import Aim, Focus, Lately
-from .weighing import BLOCK, RECENT, Block, Weights, evened, weigh
+from .weighing import BLOCK, RECENT, Block, Levels, Weights, evened, weigh
 
 MEMORY = 32.0  # blocks, of the prediction and the noise
 TALKER_MEMORY = 12.0  # blocks of the talker's speech
 FORGOTTEN = 0.4, 0.3, 0.8  # by the prediction, the noise and the talker, for a block from elsewhere
 LEAST_GATE = 0.03  # A rival's frames are noise, with up to one over this times the weight.
-RIVAL = 5.0  # the weight of the speech before a wake word, relative to that of the noise
+RIVAL = 3.0  # the weight of the speech before a wake word, relative to that of the noise
 STEERED = 200.0  # frames of speech that a cue's direction counts for
 
 
@@ -34,7 +34,7 @@ class Prediction(NamedTuple):
 
 
 class Sums(NamedTuple):
-    powers: Tensor  # see `weigh`
+    levels: Levels
     prediction: Prediction
     noise: Tensor  # (batch, freq, mic, mic), packed, after the prediction
     frames: Tensor  # (batch,) how many that holds
@@ -72,25 +72,26 @@ def fresh(X: Tensor) -> Knowledge:
     stacked = zeros(*recursive.sums_shape(bins, mics, beam.taps_for(mics)))
     prediction = Prediction(stacked, zeros(bins, 2, mics, mics), zeros())
     spatial = zeros(bins, mics, mics), zeros(), zeros(bins, mics, mics), zeros(bins)
-    sums = Sums(zeros(RECENT, 4, bins), prediction, *spatial)
+    sums = Sums(Levels(zeros(RECENT, 5, bins), zeros(1, bins)), prediction, *spatial)
     return Knowledge(sums, *focus.fresh(X.real, bins, mics), beam.fresh(X))
 
 
 def begin(block: Block, known: Knowledge) -> tuple[Work, Knowledge]:
-    found, powers = weigh(block, known.sums.powers, known.focus)
+    found, levels = weigh(block, known.sums.levels, known.focus)
     first, later, loading = block.verdict.loadings().unbind(1)
     X, ridge = block.X * found.scale[..., None], ridges(first, later, block.X.shape[3] - BLOCK)
     work = Work(X, block.reference, block.mics, found, ridge, loading)
-    return work, known._replace(sums=known.sums._replace(powers=powers))
+    return work, known._replace(sums=known.sums._replace(levels=levels))
 
 
 def predict(work: Work, known: Knowledge) -> tuple[Work, Knowledge]:
     (frames, size), found, old = _frames(work.X), work.weights, known.sums.prediction
-    keep = (1 - found.sounding / MEMORY) * (1 - FORGOTTEN[0] * known.focus.moved)
+    keep = (1 - found.pace / MEMORY) * (1 - FORGOTTEN[0] * known.focus.moved)
     plain = (1 / (1 + found.energy.mean((1, 2), keepdim=True))).expand_as(found.energy)
     weights = _laid_out(size, plain, evened(found.past, found.energy))
+    weights = weights * found.pace.view(-1, 1, 1, 1)
     heard = _added(old.heard, keep, size * frames.covariances(weights))
-    count = _added(old.frames, keep, BLOCK * found.sounding)
+    count = _added(old.frames, keep, BLOCK * found.pace)
     means = heard * inverse(count).view(-1, 1, 1, 1, 1)
     white = beam.whitening(means[:, :, 0])
     C, power = white.covariance, beam.mean_white_power(white.whiten, means[:, :, 1])[..., 0]
@@ -108,7 +109,9 @@ def finish(work: Work, known: Knowledge, aim: Aim) -> Knowledge:
     found, kept = work.weights, 1 - work.weights.sounding / MEMORY
     z = frames.project_past(P, range(1 + size - BLOCK))
     said = focus.recent(aim.activity, lately.blocks + 1, 1)[:, 0]
-    gate, ours, seen = focus.attend(seen, *_fits(z, old, found, work.mics), found.speaks, said)
+    gate, ours, seen = focus.attend(
+        seen, *_fits(z, old, found, work.mics), found.speaks, found.sure, said
+    )
     gate = gate[..., None]
     noise = evened(found.noise / (gate + LEAST_GATE), found.energy) * (1 - said.view(-1, 1, 1))
     new = size * z.covariances(_laid_out(size, noise, found.target * gate, found.target))
@@ -132,7 +135,7 @@ def finish(work: Work, known: Knowledge, aim: Aim) -> Knowledge:
     V = torch.stack([noise, _added(lately.word, seen.locked, talker + steered)], 2)
     trusted = evidence * ((1 - seen.doubt) * (work.mics > 1))[:, None]
     loading = work.loading * inverse(count)[:, None]
-    solved = beam.solve(white, V, P, work.reference, loading, trusted)
+    solved = beam.solve(white, V, P, work.reference, loading, trusted, found.clean)
     sums = sums._replace(noise=noise, frames=count, talker=talker, evidence=evidence)
     return Knowledge(sums, seen, lately, solved)
 

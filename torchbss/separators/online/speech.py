@@ -34,7 +34,7 @@ from .beam import Beam, White
 from .focus import REMEMBERED, Aim, Focus, Lately
 from .refit import Knowledge, Prediction, Sums, Work
 from .state import FORMAT, Streams, check_fits, check_state, loadable, zeroed
-from .weighing import BLOCK, Block, Weights
+from .weighing import BLOCK, Block, Levels, Weights
 
 FRAME_SECONDS = 0.064
 STAGES = 3  # of `refit`
@@ -161,7 +161,8 @@ class OnlineSpeechExtractor(Adaptive):
         if lead:
             other, reach = (new[:, :, 2:3], AHEAD) if lead > 0 else (new[:, :, :1], -SETTLED)
             gain = gain.lerp(other, min(lead / reach, 1))
-        gain = bands.spread(gain.sigmoid() * (1 - self.least_gain) + self.least_gain)
+        depth = (state.known.beam.clean - 1) * (1 - self.least_gain)
+        gain = bands.spread((-gain).sigmoid() * depth + 1)
         if lead is None:
             result = gain * y
         else:
@@ -174,10 +175,14 @@ class OnlineSpeechExtractor(Adaptive):
         if state.work.solved is None:
             work, known = refit.predict(state.work, state.known)
             return result, state._replace(work=work, known=known)
-        known, wiring = refit.finish(state.work, state.known, state.aim), state.wiring
-        return result, state._replace(
-            work=None, known=known, wiring=wiring._replace(mics=state.work.mics)
-        )
+        known, mics = refit.finish(state.work, state.known, state.aim), state.work.mics
+        if maybe(
+            changed := mics != state.wiring.mics
+        ):  # What the prior hears is then unlike before.
+            pasts = map_tensors(partial(_without, changed), (state.output, state.microphone))
+            wiring = state.wiring._replace(mics=mics)
+            state = state._replace(output=pasts[0], microphone=pasts[1], wiring=wiring)
+        return result, state._replace(work=None, known=known)
 
     def _closed(self, state: SpeechState, bands: Bands) -> SpeechState:
         """At the end of a block, the prior hears its reference microphone too."""
@@ -267,5 +272,5 @@ def _without(items: Tensor, values: Tensor) -> Tensor:
     return values * ~items.view(-1, *[1] * (values.ndim - 1))
 
 
-loadable(Aim, Beam, Focus, Knowledge, Lately, Past, Pending, Prediction)
+loadable(Aim, Beam, Focus, Knowledge, Lately, Levels, Past, Pending, Prediction)
 loadable(SpeechState, Sums, Weights, White, Wiring, Work)

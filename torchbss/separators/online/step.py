@@ -18,7 +18,7 @@ from ...stages.channels import reference_row
 from ...stages.guidance import agreement, gate
 from ...stages.start import fourier_start
 from ...stages.status import Status
-from ...stages.tracking import Heard, Levels, blend, track
+from ...stages.tracking import Heard, Levels, blend, track, without_knocks
 from .state import Memory
 
 # In frames.
@@ -74,6 +74,7 @@ class OnlineStep:
         old, seen = Memory(*state[:-1]), state[-1]
         floor, masking, *options = (settings[:, :, k, None, None] for k in range(settings.shape[2]))
         heard, levels = track(x, Levels(*(getattr(old, f) for f in Levels._fields)), self.own_level)
+        heard = without_knocks(heard, old.level, old.spectrum)
         u, live = heard.u, heard.live
 
         spectrum = blend(old.spectrum, abs2(u).mean(2, keepdim=True), heard.rate(SPECTRUM_MEMORY))

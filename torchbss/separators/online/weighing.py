@@ -17,6 +17,9 @@ BLOCK = 16  # frames, a quarter of a second
 RECENT = 8  # blocks that levels are taken over, so that a loud sound is gone two seconds later
 LOUDEST = 1000.0  # the most that a bin of one frame adds to a weighted sum; speech adds about one
 UNHEARD = 0.1  # The talker's power is at least this share of the speech at the microphone.
+CLEAN = -32.0, -25.0  # dB of noise and echoes, from leaving the microphone alone to filtering fully
+PAUSE = 0.5  # of the talker's amplitude when they last spoke
+LEAST_PACE = 0.1
 SPEAKING = 0.04  # the mean share of speech in the power of a bin, from which a block counts fully
 
 
@@ -41,27 +44,37 @@ class Weights(NamedTuple):
     heard: Tensor  # the same at the microphone, over the number of bins that tell talkers apart
     sounding: Tensor  # (batch,), zero for digital silence
     speaks: Tensor  # (batch,), from zero to one
+    sure: Tensor  # the same, unless the prior has heard too little
+    clean: Tensor  # likewise, how far the microphone is too good to be improved
+    pace: Tensor  # how much the prediction learns and forgets; little in a pause
 
 
-def weigh(block: Block, earlier: Tensor, focus: Focus) -> tuple[Weights, Tensor]:
-    """And the next `earlier`: each recent block's mean powers, (batch, RECENT, 4, freq)."""
+class Levels(NamedTuple):
+    powers: Tensor  # (batch, RECENT, 5, freq), of each block, as `weigh` lists them
+    held: Tensor  # (batch, 1, freq): the talker's when they last spoke
+
+
+def weigh(block: Block, earlier: Levels, focus: Focus) -> tuple[Weights, Levels]:
     verdict, plain, each = block.verdict, block.plain, abs2(block.X[..., -BLOCK:])
     energy = each.sum(2).mT / block.mics.clamp_min(1).view(-1, 1, 1)
     gain, plain_gain = verdict.gain(), plain.gain()
-    speech = plain_gain.square() * (each * block.reference.mT).sum(2).mT
+    microphone = (each * block.reference.mT).sum(2).mT
+    speech, rest = (share.square() * microphone for share in (plain_gain, 1 - plain_gain))
     least = ((UNHEARD + focus.doubt) * (1 - focus.locked)).view(-1, 1, 1)
     talker = torch.maximum(gain.square() * block.output, least * speech)
 
-    now = torch.stack([energy, block.output, speech, talker], 1).mean(2)
-    powers = torch.cat([earlier[:, 1:], now[:, None]], 1)
+    now = torch.stack([energy, block.output, speech, talker, rest], 1).mean(2)
+    powers = torch.cat([earlier.powers[:, 1:], now[:, None]], 1)
     sounding = powers[:, :, 0].sum(2).sign().detach()
     share = (sounding * inverse(sounding.sum(1, keepdim=True)))[:, None]
     means = (share @ powers.flatten(2)).view_as(now)
     scale = inverse_root(means[:, :1].mean(2, keepdim=True))
-    energy, talker, now, means = (v * scale * scale for v in (energy, talker, now, means))
-
-    usual = means[:, 3:] + FAINT * means[:, 1:2] + TINY
-    past, noise = (v / usual for v in verdict.inverse_powers(talker / usual, energy))
+    own = means[:, 3:4] + FAINT * means[:, 1:2]
+    parts = energy, talker, now, means, own.maximum(earlier.held)
+    energy, talker, now, means, usual = (v * scale * scale for v in parts)
+    past, noise = (
+        v / (usual + TINY) for v in verdict.inverse_powers(talker / (usual + TINY), energy)
+    )
     heard = plain.bands.core * plain_gain.square()
     # Echoes are taken for speech too, but they are quieter.
     loudness = (now[:, 2] + TINY).sqrt().sum(1) / (means[:, 2] + TINY).sqrt().sum(1)
@@ -71,7 +84,17 @@ def weigh(block: Block, earlier: Tensor, focus: Focus) -> tuple[Weights, Tensor]
     target = half * (verdict.share() + plain.share())
     amount = half * (gain + plain_gain).square() / 2
     parts = energy, past, noise, target, amount, heard
-    return Weights(scale, *parts, sounding[:, -1], speaks), powers
+    totals = (means + TINY) @ plain.bands.core + TINY
+    ratio = 10 * (totals[:, 4] / totals[:, 2]).log10()
+    clean = ((CLEAN[1] - ratio) / (CLEAN[1] - CLEAN[0])).clamp(0, 1) * (1 - focus.locked)
+    # Just after digital silence, the prior does not yet know the noise.
+    sure = speaks * (sounding.sum(1) > RECENT / 2)
+    held = earlier.held.lerp(own, speaks.view(-1, 1, 1).square())
+    lately = (means[:, 3] + TINY).sqrt().sum(1) / (usual[:, 0] + TINY).sqrt().sum(1)
+    pace = (lately / PAUSE).clamp(LEAST_PACE, 1)
+    return Weights(
+        scale, *parts, sounding[:, -1], speaks, sure, clean, pace * sounding[:, -1]
+    ), Levels(powers, held)
 
 
 def evened(weight: Tensor, energy: Tensor) -> Tensor:
