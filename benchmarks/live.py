@@ -1,12 +1,16 @@
-"""Score streams against their latency, and their recovery from knocks, a loud start and a jump.
+"""Score streams against their latency, and after knocks, a loud start, a jump or a wake word.
 
     python -m benchmarks.live SCENES [--latencies 16 128] [--wer]
     python -m benchmarks.live SCENES --recovery [--separator auxiva]
+    python -m benchmarks.live RIVAL --wake
 
 Scenes are those of `benchmarks.everyday`. Each is played twice, and both passes are scored; --wer
 is of the second. For --recovery a scene is looped, and its first 8 s are disturbed: by a knock each
 second, by a gain of 40 dB, or by reversing the order of the microphones for the talker alone. The
 score is of 4 s, from 2 s after that ends, or for the jump from 5 s after.
+
+--wake needs scenes of two talkers. The rival speaks from the start, and the talker says a wake word
+from second 4 to 5 and goes on. The SDR is of the talker's image, over the next 4 s and the 4 after.
 """
 
 import argparse
@@ -18,8 +22,10 @@ from torch.nn.functional import pad
 from torchaudio.functional import edit_distance
 
 from torchbss import OnlineAuxIVA, OnlineNGIVA, OnlineSpeechExtractor, StreamingFrontEnd
+from torchbss.cues import Activity
 from torchbss.data.resampling import resample
 
+from .enhancement import sdr
 from .everyday import RATE, WORSE, read, recognisers, scores
 from .timing import describe
 
@@ -31,9 +37,9 @@ SEPARATORS = {
 DISTURBED, SCORED = 8, 4  # seconds
 
 
-def emitted(separator, wave, rate, milliseconds):
+def emitted(separator, wave, rate, milliseconds, cue=None):
     stream = StreamingFrontEnd(separator, rate, max_latency=milliseconds and milliseconds / 1000)
-    y, state = stream(wave[None])
+    y, state = stream(wave[None], None, cue)
     return torch.cat([y, stream.flush(state)], 2)[0, 0]
 
 
@@ -99,6 +105,29 @@ def recovery(separator, paths, milliseconds):
         print("", name, *("{:.1f}, {:.1f}".format(*pair) for pair in pairs), "", sep=" | ")
 
 
+def waking(separator, paths, milliseconds):
+    print(
+        "| During the wake word | SDR, first 4 s | Next 4 s | Under 0 dB then |\n"
+        + "|---" * 4
+        + "|"
+    )
+    for name, overlaps in {"The rival pauses": False, "The rival talks on": True}.items():
+        found = []
+        for path in paths:
+            with np.load(path) as scene:
+                images, rate = torch.from_numpy(scene["images"]), int(scene["rate"])
+            images = images[..., (torch.arange(13 * rate) + rate // 2) % images.shape[2]]
+            images[0, :, : 4 * rate] = 0
+            images[1, :, 4 * rate : 5 * rate] *= overlaps
+            y = emitted(
+                separator, images.sum(0), rate, milliseconds, Activity.of_segments([(4, 5)])
+            )
+            spans = (slice(start * rate, (start + 4) * rate) for start in (5, 9))
+            found.append([sdr(images[0, :1, span], y[span]) for span in spans])
+        means, lost = np.mean(found, 0), sum(later < 0 for _, later in found)
+        print("", name, *(f"{v:.1f}" for v in means), lost, "", sep=" | ", flush=True)
+
+
 @torch.inference_mode()
 def main():
     parser = argparse.ArgumentParser(
@@ -109,18 +138,21 @@ def main():
     parser.add_argument("--latencies", type=float, nargs="+", help="in ms; by default a frame")
     parser.add_argument("--wer", action="store_true", help="also run Whisper")
     parser.add_argument("--recovery", action="store_true")
+    parser.add_argument("--wake", action="store_true")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth scene")
     args = parser.parse_args()
     if not (paths := sorted(args.scenes.glob("*.npz"))[:: args.every]):
         parser.error(f"{args.scenes} has no .npz scenes")
     separator = SEPARATORS[args.separator]()
     print(f"{len(paths)} scenes; {describe(torch.device('cpu'))}\n")
-    if not args.recovery:
+    if not (args.recovery or args.wake):
         columns = "First pass: SDR | STOI | Worse | Second pass: SDR | STOI | Worse | Whisper"
         print(f"| Latency | {columns} |\n" + "|---" * 8 + "|")
     for milliseconds in args.latencies or [None]:
         if args.recovery:
             recovery(separator, paths, milliseconds)
+        elif args.wake:
+            waking(separator, paths, milliseconds)
         else:
             passes(separator, paths, milliseconds, args.wer)
 

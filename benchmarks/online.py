@@ -48,8 +48,8 @@ class Scenes:
         return self.seconds // (2 * WINDOW) * WINDOW
 
     @torch.inference_mode()
-    def emitted(self, separator):
-        stream = StreamingFrontEnd(separator, self.rate)
+    def emitted(self, separator, max_latency=None):
+        stream = StreamingFrontEnd(separator, self.rate, max_latency=max_latency)
         y, state = stream(torch.from_numpy(self.images.sum(1)).float())
         return torch.cat([y, stream.flush(state)], 2).double().numpy()
 
@@ -105,6 +105,9 @@ def run(scenes):
         sir_axis.plot(times, sir, label=name, **style)
         if name == "OnlineAuxIVA()":
             sweep_axis.plot(times, sdr, label=name, **style)
+    for name in ("OnlineAuxIVA()", "OnlineNGIVA()"):
+        figures = scenes.summary(scenes.emitted(contenders[name], 0.016))
+        print(f"| {name} at 16 ms |", " | ".join(f"{x:.2f}" for x in figures), "|")
     colours = ["k", *colormaps["viridis"](np.linspace(0.15, 0.9, len(NUS)))]
     for (name, separator), colour in zip(swept.items(), colours, strict=True):
         sweep_axis.plot(*scenes.curve(scenes.emitted(separator))[:2], label=name, color=colour)

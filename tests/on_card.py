@@ -28,6 +28,7 @@ from torchbss import (
     Graphed,
     MeetingFrontEnd,
     OnlineAuxIVA,
+    OnlineSpeechExtractor,
     SpeechExtractor,
     Status,
     StreamingFrontEnd,

@@ -127,6 +127,18 @@ def test_a_wake_word_keeps_its_talker_also_when_it_is_told_late():
         stream(wave[..., :1], stream(wave)[1], cue)
 
 
+def test_clean_speech_is_left_alone_and_a_long_pause_changes_little():
+    clean = torch.stack([dry().roll(mic) for mic in range(3)]).repeat(1, 2)[None]
+    y = streamed(live(), clean + 1e-4 * torch.randn_like(clean))
+    assert_close(y[0, 0, -len(dry()) :], dry(), 0.05)
+    pause = 0.01 * heard(torch.randn(6 * RATE), (1, 4, 1.5))[None]
+    direct, paused = (
+        clarity(streamed(live(), torch.cat([scene(), between, scene()], 2)))
+        for between in (pause[..., :0], pause)
+    )
+    assert paused > direct - 3
+
+
 def test_gradients_reach_the_input_and_the_weights():
     prior, wave = Speech(learn=True, causal=True), scene()[:, :2, :6000].clone().requires_grad_()
     y = streamed(live(prior=prior), wave, 2500)

@@ -187,6 +187,19 @@ def test_it_recovers(kind, event):
     assert separation(y, images, 75 * RATE) > 8
 
 
+def test_knocks_are_not_taken_for_a_talker():
+    images = talkers(16, 3, 2)
+    wave, knocks = images.sum(0), torch.zeros(3, 16, RATE)
+    burst = 30 * wave.std() * torch.randn(8, 100)
+    for mic in range(3):
+        knocks[mic, :8, 4000 - 5 * mic :][:, :100] = burst
+    calm, knocked = (
+        separation(streamed(short(OnlineAuxIVA(2)), x[None])[0], images, 8 * RATE, 9 * RATE)
+        for x in (wave, wave + knocks.flatten(1))
+    )
+    assert knocked > calm - 3
+
+
 def test_noise_before_the_talkers_does_not_slow_the_start():
     images, stream = talkers(10), StreamingFrontEnd(sample_rate=RATE)
     wave = images.sum(0)[None]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._util.trees import map_tensors
-from .separators.online.speech import SpeechState
+from .separators.online.speech_state import SpeechState
 from .separators.online.state import OnlineState, Streams, loadable, zeroed
 from .stages.fir import FIRState
 

@@ -173,8 +173,8 @@ class StreamingFrontEnd(nn.Module):
         Y, separator = self.separator(self.stft.whole_frames(pending))
         overlap = pending[:, : Y.shape[2], : None if fir is None else 0]
         settings = self.sample_rate, n_fft, hop, signal.dtype, self._lead_in()
-        parts = separator.status, separator, fir and fir.fresh(signal, Y.shape[2])
-        return StreamState(FORMAT, *settings, pending, overlap, *parts)
+        kept = None if fir is None else fir.fresh(signal, Y.shape[2])
+        return StreamState(FORMAT, *settings, pending, overlap, separator.status, separator, kept)
 
     def _checked(self, state: StreamState, signal: Tensor) -> StreamState:
         check_state(state, StreamState)

@@ -225,7 +225,7 @@ def _followed(
 
 
 @each_bin
-def loaded(_: Tensor, V: Tensor, scale: Tensor, hiss: Tensor) -> Tensor:
+def loaded(_: Tensor, V: Tensor, scale: Tensor | float, hiss: Tensor) -> Tensor:
     """The packed covariances of noise and target, with hiss added to the first."""
     noise, target = scale * V[:, :, 0], scale * V[:, :, 1]
     return torch.cat([(noise + mean_diagonal(noise) * hiss)[:, :, None], target[:, :, None]], 2)

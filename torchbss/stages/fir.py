@@ -75,9 +75,8 @@ class FIR:
         wave = torch.cat([state.history, signal, signal.new_zeros(*signal.shape[:2], ROOM)], 2)
         history = wave.narrow(2, whole * hop, state.history.shape[2])
         W = W if whole else None
-        if state.taps[0, 0].numel() <= DIRECT and may_launch(
-            wave, state.taps, *[W] * (W is not None)
-        ):
+        given = (wave, state.taps) if W is None else (wave, state.taps, W)
+        if state.taps[0, 0].numel() <= DIRECT and may_launch(*given):
             y, taps = self._directly(state, wave, done, W, initial)
             return y, FIRState(self.delay, history.clone(), taps)
         taps = state.taps if W is None else torch.cat([state.taps, self._taps(W)], 1)
@@ -98,7 +97,7 @@ class FIR:
             plain = initial @ segments[..., first : first + hop]
             y = y + _pairs(unset)[..., None, None] * plain[:, :, None]
         fade = _rise(int(FADE * hop), y.dtype, y.device)
-        y = torch.lerp(*y.unbind(2), pad(fade, (0, hop - len(fade)), value=1))
+        y = y[:, :, 0].lerp(y[:, :, 1], pad(fade, (0, hop - len(fade)), value=1))
         return y.transpose(1, 2).flatten(2)[..., done:samples], after
 
     def _directly(

@@ -58,5 +58,5 @@ def _bands(bins: int, nyquist: float, dtype: torch.dtype, device: torch.device) 
     into /= np.maximum(into.sum(1, keepdims=True), 1e-9)
     same = NARROW if step == SPACING and bins > NARROW else 0
     core = (hertz >= CORE[0]) & (hertz <= CORE[1])
-    parts = into[same:, same:].T, out_of[same:, same:], core / max(core.sum(), 1)
+    parts = into[same:, same:].T, out_of[same:, same:], core / max(int(core.sum()), 1)
     return Bands(*(torch.tensor(matrix, dtype=dtype, device=device) for matrix in parts))

@@ -65,16 +65,13 @@ class CausalNetwork(nn.Module):
 
     def freeze(self) -> None:
         """Let the CPU's kernel take over, with a copy of the weights as they are now."""
-
-        def joined(*layers: nn.Module, axis: int = 0) -> tuple[Tensor, Tensor]:
-            weights, biases = zip(*(layer.parameters() for layer in layers), strict=True)
-            bias = torch.stack(biases).sum(0) if axis else torch.cat(biases)
-            return torch.cat(weights, axis), bias
-
         stacked = map(torch.stack, zip(*(block.parameters() for block in self.blocks), strict=True))
         blocks = torch.tensor(DILATIONS), *stacked
-        ends = joined(self.context), joined(self.shared), joined(self.gain, self.filters)
-        inputs = joined(self.frames, self.means, axis=1)
+        ends = _joined(self.context), _joined(self.shared), _joined(self.gain, self.filters)
+        inputs = (
+            torch.cat([self.frames.weight, self.means.weight], 1),
+            self.frames.bias + self.means.bias,
+        )
         near = torch.tensor([(s, REACH - SETTLED + t, 1 + f) for s, t, f in NEAR])
         self.frozen = [
             *arrays((torch.tensor(QUIET, dtype=torch.float32), near, inputs, blocks, *ends))
@@ -139,11 +136,10 @@ class CausalNetwork(nn.Module):
         context = context.index_select(1, step)
         window = levels.flatten(1).unfold(1, *(n * 3 * (BANDS + 2) for n in (REACH + 1, 1)))
         near = window.index_select(2, near).view(batch, frames, -1, BANDS)
-        seen = [near, context[:, :, :CONTEXT], parity.to(near.dtype).expand(batch, -1, 1, BANDS)]
-        seen = torch.cat(seen, 2).flatten(0, 1)
+        parity = parity.to(near.dtype).expand(batch, -1, 1, BANDS)
+        seen = torch.cat([near, context[:, :, :CONTEXT], parity], 2).flatten(0, 1)
         hidden = _each_band(self.shared.weight, self.shared.bias, seen).relu_()
-        heads = zip(self.gain.parameters(), self.filters.parameters(), strict=True)
-        found = _each_band(*map(torch.cat, heads), hidden).view(batch, frames, -1, BANDS)
+        found = _each_band(*_joined(self.gain, self.filters), hidden).view(batch, frames, -1, BANDS)
         found[:, :, 0] += context[:, :, 0]
         found[:, :, 1:3] += context[:, :, CONTEXT:]
         return found, Past(logs, levels[:, -REACH:], steps, last)
@@ -182,6 +178,11 @@ class CausalBlock(nn.Module):
             mixed = mixed.addcmul(tap, h.narrow(1, SPAN // 2 + (k - 2) * self.dilation, count))
         gate, value = self.into(mixed).chunk(2, 2)
         return self.out_of(silu(gate) * value)
+
+
+def _joined(*layers: nn.Linear) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one layer that has the outputs of all."""
+    return torch.cat([k.weight for k in layers]), torch.cat([k.bias for k in layers])
 
 
 def _each_band(weight: Tensor, bias: Tensor, values: Tensor) -> Tensor:

@@ -5,22 +5,22 @@ the post-filter. After each block of frames, `refit` finds a new filter from tho
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._util.branches import maybe
-from ..._util.checks import check_count, check_range, check_reference, check_spectra, require
+from ..._util.checks import check_count, check_range, check_reference, check_spectra
 from ..._util.constants import constant
 from ..._util.eager import without_autocast
 from ..._util.trees import map_tensors
-from ...cues import Activity, Cue, talkers_in
+from ...cues import Cue
 from ...linalg import abs2
 from ...priors.speech import Speech
-from ...priors.speech.bands import BANDS, Bands, bands_for
-from ...priors.speech.causal import AHEAD, HEADS, SETTLED, Past
+from ...priors.speech.bands import Bands, bands_for
+from ...priors.speech.causal import AHEAD, SETTLED
 from ...priors.speech.network import Logits
 from ...priors.speech.verdict import Verdict
 from ...stages.channels import is_dead, reference_row
@@ -28,54 +28,14 @@ from ...stages.speech import LEAST_GAIN
 from ...stages.status import Status
 from ...stages.stft import frame_length
 from ...stages.tracking import LOUDEST
-from . import beam, focus, refit
-from .adaptive import Adaptive, has_turned, steering_for
-from .beam import Beam, White
-from .focus import REMEMBERED, Aim, Focus, Lately
-from .refit import Knowledge, Prediction, Sums, Work
-from .state import FORMAT, Streams, check_fits, check_state, loadable, zeroed
-from .weighing import BLOCK, Block, Levels, Weights
+from . import beam, refit
+from .adaptive import Adaptive
+from .speech_state import Pending, SpeechState, Wiring, aimed, fresh, without
+from .state import check_fits, check_state
+from .weighing import BLOCK, Block
 
 FRAME_SECONDS = 0.064
 STAGES = 3  # of `refit`
-
-
-class Pending(NamedTuple):
-    """The block in progress."""
-
-    frames: Tensor  # (batch, frame, mic, freq), newest first, as far back as its filter reaches
-    powers: Tensor  # of the output, (batch, frame, freq), from `SETTLED` frames before it
-    logits: Tensor  # (batch, frame, 7, band)
-
-
-class Wiring(NamedTuple):
-    dead: Tensor  # (batch, mic), one for a microphone that is left out
-    change: Tensor  # (batch, mic): the row that selects the reference, less that for the wanted one
-    mics: Tensor  # (batch,): those that the filter has
-    flags: Tensor  # (batch,)
-
-
-class SpeechState(NamedTuple):
-    """The state of an `OnlineSpeechExtractor`, with the methods of `OnlineState`."""
-
-    format: int
-    pending: Pending
-    output: Past  # what the prior keeps of the output
-    microphone: Past  # and of the reference
-    wiring: Wiring
-    known: Knowledge
-    work: Work | None
-    aim: Aim
-    status: Tensor  # (batch,) flags of `Status`
-
-    def detach(self) -> "SpeechState":
-        return map_tensors(Tensor.detach, self)
-
-    def to(self, device: torch.device | str) -> "SpeechState":
-        return map_tensors(lambda tensor: tensor.to(device=device), self)
-
-    def reset(self, streams: Streams) -> "SpeechState":
-        return map_tensors(lambda tensor: zeroed(tensor, streams), self)._replace(aim=self.aim)
 
 
 class OnlineSpeechExtractor(Adaptive):
@@ -119,11 +79,11 @@ class OnlineSpeechExtractor(Adaptive):
         batch, bins, mics, count = X.shape
         check_reference(self.reference, mics)
         if state is None:
-            state = self._fresh(X)
+            state = fresh(X)
         else:
             check_state(state, SpeechState)
             check_fits(state.aim.steering, X)
-        state = state if cue is None else _aimed(state, cue, X, sample_rate)
+        state = state if cue is None else aimed(state, cue, X, sample_rate)
         if not count:
             nothing = X.new_zeros(batch, 0, 1, self.lags(mics), mics, bins)
             return X[:, :, :1] if lead is None else nothing, state
@@ -168,21 +128,8 @@ class OnlineSpeechExtractor(Adaptive):
         else:
             result = -gain[:, :, :, None, None] * rows[:, None, :1]
             result.real[:, :, 0, 0].addcmul_(gain, reference[:, None, :, None])
-        if pending.logits.shape[1] == BLOCK:
-            return result, self._closed(state, bands)
-        if state.work is None:
-            return result, state
-        if state.work.solved is None:
-            work, known = refit.predict(state.work, state.known)
-            return result, state._replace(work=work, known=known)
-        known, mics = refit.finish(state.work, state.known, state.aim), state.work.mics
-        if maybe(
-            changed := mics != state.wiring.mics
-        ):  # What the prior hears is then unlike before.
-            pasts = map_tensors(partial(_without, changed), (state.output, state.microphone))
-            wiring = state.wiring._replace(mics=mics)
-            state = state._replace(output=pasts[0], microphone=pasts[1], wiring=wiring)
-        return result, state._replace(work=None, known=known)
+        is_whole = pending.logits.shape[1] == BLOCK
+        return result, self._closed(state, bands) if is_whole else _worked_on(state)
 
     def _closed(self, state: SpeechState, bands: Bands) -> SpeechState:
         """At the end of a block, the prior hears its reference microphone too."""
@@ -196,8 +143,9 @@ class OnlineSpeechExtractor(Adaptive):
         X, mics = X * live[:, None, :, None], live.sum(1)
 
         newest, network = X[..., -BLOCK:], self.prior.network_for(powers)
-        heard = abs2((reference.mT * newest).sum(2)), abs2(state.known.beam.others @ newest).sum(2)
-        heard = pad(torch.stack(heard, 1).permute(0, 3, 1, 2), (0, 0, 0, 1))
+        x, others = (reference.mT * newest).sum(2), state.known.beam.others @ newest
+        heard = torch.stack([abs2(x), abs2(others).sum(2)], 1).permute(0, 3, 1, 2)
+        heard = pad(heard, (0, 0, 0, 1))  # Nothing was taken out of it.
         plain, past = network(bands.pool(heard), state.wiring.mics, state.microphone, 0)
         verdicts = (
             Verdict(Logits(v[:, :, 0], v[:, :, 3:].transpose(1, 2), *network.lately(kept)), bands)
@@ -217,7 +165,7 @@ class OnlineSpeechExtractor(Adaptive):
         live = (1 - dead)[:, None, None]
         change = reference_row(self.reference, live, live)[:, 0, 0] - self._wanted(dead)
         flags = Status.DEAD_CHANNEL.where(dead.any(1)) | Status.DEAD_REFERENCE.where(change.any(1))
-        sums = map_tensors(partial(_without, changed), state.known.sums)
+        sums = map_tensors(partial(without, changed), state.known.sums)
         wiring = Wiring(dead, change, state.wiring.mics, flags)
         return state._replace(wiring=wiring, known=state.known._replace(sums=sums))
 
@@ -227,50 +175,18 @@ class OnlineSpeechExtractor(Adaptive):
     def _reference(self, state: SpeechState) -> Tensor:
         return state.wiring.change + self._wanted(state.wiring.change)
 
-    def _fresh(self, X: Tensor) -> SpeechState:
-        batch, bins, mics, _ = X.shape
-        real, status = X.real.detach(), X.new_zeros(batch, dtype=torch.long)
-        frames = X.new_zeros(batch, beam.taps_for(mics) + SETTLED, mics, bins)
-        pending = real.new_zeros(batch, SETTLED, bins), real.new_zeros(batch, 0, HEADS, BANDS)
-        wiring = Wiring(*(real.new_zeros(batch, *size) for size in ([mics], [mics], [])), status)
-        parts = wiring, refit.fresh(X), None
-        aim = Aim(real.new_zeros(batch, 1), X.new_zeros(batch, bins, mics))
-        pasts = Past.fresh(real), Past.fresh(real)
-        return SpeechState(FORMAT, Pending(frames, *pending), *pasts, *parts, aim, status)
 
-
-def _aimed(state: SpeechState, cue: Cue, X: Tensor, sample_rate: float | None) -> SpeechState:
-    """The state with a cue. If that is a direction of another talker, the old one is forgotten."""
-    (activity, steering), (sums, seen, lately, _) = state.aim, state.known
-    if not isinstance(cue, Activity):
-        aim = Aim(torch.zeros_like(activity), steering_for(cue, X, sample_rate))
-        turned, is_aimed = has_turned(steering, aim.steering), aim.steering.flatten(1).any(1)
-        talker, evidence, word = map(partial(_without, turned), (*sums[-2:], lately.word))
-        seen = focus.locked_on(seen, turned.to(seen.locked.dtype))
-        seen = seen._replace(locked=is_aimed.to(seen.locked.dtype))
-        parts = sums._replace(talker=talker, evidence=evidence), seen, lately._replace(word=word)
-        return state._replace(known=Knowledge(*parts, state.known.beam), aim=aim)
-    if cue.rate is not None:
-        raise ValueError("spectra have no clock: give activity per frame, or use StreamingFrontEnd")
-    if talkers_in(cue) > 1 or len(cue.values) not in (1, len(X)):
-        raise ValueError(f"a stream takes one talker's activity, for a batch of 1 or {len(X)}")
-    values = cue.values.flatten(1).to(activity).expand(len(X), -1)
-    # The verdicts of a block are on the frames `SETTLED` before it.
-    values = pad(values, (SETTLED, BLOCK - (values.shape[1] + SETTLED) % BLOCK))
-    values = values.unflatten(1, (-1, BLOCK)).mean(2)
-    size = max(values.shape[1], activity.shape[1])
-    is_new = pad(values, (0, size - values.shape[1])) > pad(activity, (0, size - activity.shape[1]))
-    in_reach = torch.arange(size, device=X.device) > lately.blocks[:, None] - REMEMBERED
-    rule = "the wake word lies too far back: give its times within 3 s, from the stream's start"
-    require(~is_new.any(1) | (is_new & in_reach).any(1), rule)
-    stays = values.any(1) & ~steering.flatten(1).any(1)
-    known = state.known._replace(focus=seen._replace(locked=seen.locked * stays))
-    return state._replace(known=known, aim=Aim(values, torch.zeros_like(steering)))
-
-
-def _without(items: Tensor, values: Tensor) -> Tensor:
-    return values * ~items.view(-1, *[1] * (values.ndim - 1))
-
-
-loadable(Aim, Beam, Focus, Knowledge, Lately, Levels, Past, Pending, Prediction)
-loadable(SpeechState, Sums, Weights, White, Wiring, Work)
+def _worked_on(state: SpeechState) -> SpeechState:
+    """After the next stage of `refit`, if one is due."""
+    if state.work is None:
+        return state
+    if state.work.solved is None:
+        work, known = refit.predict(state.work, state.known)
+        return state._replace(work=work, known=known)
+    known, mics = refit.finish(state.work, state.known, state.aim), state.work.mics
+    # With other microphones, what the prior hears cannot be compared with what it has heard.
+    if maybe(changed := mics != state.wiring.mics):
+        pasts = map_tensors(partial(without, changed), (state.output, state.microphone))
+        wiring = state.wiring._replace(mics=mics)
+        state = state._replace(output=pasts[0], microphone=pasts[1], wiring=wiring)
+    return state._replace(work=None, known=known)

@@ -19,7 +19,7 @@ LOUDEST = 1000.0  # the most that a bin of one frame adds to a weighted sum; spe
 UNHEARD = 0.1  # The talker's power is at least this share of the speech at the microphone.
 CLEAN = -32.0, -25.0  # dB of noise and echoes, from leaving the microphone alone to filtering fully
 PAUSE = 0.5  # of the talker's amplitude when they last spoke
-LEAST_PACE = 0.1
+LEAST_PACE = 0.1  # of the prediction, in a pause
 SPEAKING = 0.04  # the mean share of speech in the power of a bin, from which a block counts fully
 
 
@@ -72,29 +72,37 @@ def weigh(block: Block, earlier: Levels, focus: Focus) -> tuple[Weights, Levels]
     own = means[:, 3:4] + FAINT * means[:, 1:2]
     parts = energy, talker, now, means, own.maximum(earlier.held)
     energy, talker, now, means, usual = (v * scale * scale for v in parts)
-    past, noise = (
-        v / (usual + TINY) for v in verdict.inverse_powers(talker / (usual + TINY), energy)
-    )
+    usual = usual + TINY
+    past, noise = (weight / usual for weight in verdict.inverse_powers(talker / usual, energy))
+
     heard = plain.bands.core * plain_gain.square()
     # Echoes are taken for speech too, but they are quieter.
-    loudness = (now[:, 2] + TINY).sqrt().sum(1) / (means[:, 2] + TINY).sqrt().sum(1)
-    speaks = (heard.sum(2).mean(1) / SPEAKING).clamp_max(1) * loudness.clamp_max(1)
-    speaks = speaks.square() * sounding[:, -1]
+    loudness = _amplitude_ratio(now[:, 2], means[:, 2]).clamp_max(1)
+    speaks = ((heard.sum(2).mean(1) / SPEAKING).clamp_max(1) * loudness).square() * sounding[:, -1]
     half = speaks.view(-1, 1, 1) / 2
-    target = half * (verdict.share() + plain.share())
-    amount = half * (gain + plain_gain).square() / 2
-    parts = energy, past, noise, target, amount, heard
     totals = (means + TINY) @ plain.bands.core + TINY
-    ratio = 10 * (totals[:, 4] / totals[:, 2]).log10()
-    clean = ((CLEAN[1] - ratio) / (CLEAN[1] - CLEAN[0])).clamp(0, 1) * (1 - focus.locked)
-    # Just after digital silence, the prior does not yet know the noise.
-    sure = speaks * (sounding.sum(1) > RECENT / 2)
-    held = earlier.held.lerp(own, speaks.view(-1, 1, 1).square())
-    lately = (means[:, 3] + TINY).sqrt().sum(1) / (usual[:, 0] + TINY).sqrt().sum(1)
-    pace = (lately / PAUSE).clamp(LEAST_PACE, 1)
-    return Weights(
-        scale, *parts, sounding[:, -1], speaks, sure, clean, pace * sounding[:, -1]
-    ), Levels(powers, held)
+    decibels = 10 * (totals[:, 4] / totals[:, 2]).log10()
+    pace = (_amplitude_ratio(means[:, 3], usual[:, 0]) / PAUSE).clamp(LEAST_PACE, 1)
+    weights = Weights(
+        scale,
+        energy,
+        past,
+        noise,
+        target=half * (verdict.share() + plain.share()),
+        amount=half * (gain + plain_gain).square() / 2,
+        heard=heard,
+        sounding=sounding[:, -1],
+        speaks=speaks,
+        sure=speaks * (sounding.sum(1) > RECENT / 2),
+        clean=((CLEAN[1] - decibels) / (CLEAN[1] - CLEAN[0])).clamp(0, 1) * (1 - focus.locked),
+        pace=pace * sounding[:, -1],
+    )
+    return weights, Levels(powers, earlier.held.lerp(own, speaks.view(-1, 1, 1).square()))
+
+
+def _amplitude_ratio(power: Tensor, other: Tensor) -> Tensor:
+    """Over the bins, so that a few loud ones do not decide it."""
+    return (power + TINY).sqrt().sum(1) / (other + TINY).sqrt().sum(1)
 
 
 def evened(weight: Tensor, energy: Tensor) -> Tensor:
