@@ -3,6 +3,7 @@
     python -m benchmarks.live SCENES [--latencies 16 128] [--wer]
     python -m benchmarks.live SCENES --recovery [--separator auxiva]
     python -m benchmarks.live RIVAL --wake
+    python -m benchmarks.live MEETINGS --turns
 
 Scenes are those of `benchmarks.everyday`. Each is played twice, and both passes are scored; --wer
 is of the second. For --recovery a scene is looped, and its first 8 s are disturbed: by a knock each
@@ -11,9 +12,11 @@ score is of 4 s, from 2 s after that ends, or for the jump from 5 s after.
 
 --wake needs scenes of two talkers. The rival speaks from the start, and the talker says a wake word
 from second 4 to 5 and goes on. The SDR is of the talker's image, over the next 4 s and the 4 after.
+--turns scores each stretch of over 1.5 s in which one talker of a meeting speaks alone.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -128,6 +131,28 @@ def waking(separator, paths, milliseconds):
         print("", name, *(f"{v:.1f}" for v in means), lost, "", sep=" | ", flush=True)
 
 
+def turns(separator, paths, milliseconds):
+    found = []
+    for path in paths:
+        with np.load(path) as scene:
+            wave, dry = torch.from_numpy(scene["images"].sum(0)), torch.from_numpy(scene["dry"])
+            rate, every = int(scene["rate"]), scene["turns"]
+        y = emitted(separator, wave, rate, milliseconds)
+        for talker, start, end in every:
+            first = max([start, *(e for _, s, e in every if s < start)])
+            last = min([end, *(s for _, s, _ in every if s > start)])
+            if last - first > 1.5:
+                span = slice(int(first * rate), int(last * rate))
+                found.append(
+                    [scores(x[span], dry[int(talker), span], rate)[1] for x in (wave[0], y)]
+                )
+    microphone, own = np.transpose(found)
+    print(
+        f"STOI of {len(own)} turns: {microphone.mean():.1f} to {own.mean():.1f}; "
+        f"{(own < microphone - WORSE[1]).sum()} worse, by up to {(microphone - own).max():.1f}"
+    )
+
+
 @torch.inference_mode()
 def main():
     parser = argparse.ArgumentParser(
@@ -137,24 +162,19 @@ def main():
     parser.add_argument("--separator", choices=SEPARATORS, default="speech")
     parser.add_argument("--latencies", type=float, nargs="+", help="in ms; by default a frame")
     parser.add_argument("--wer", action="store_true", help="also run Whisper")
-    parser.add_argument("--recovery", action="store_true")
-    parser.add_argument("--wake", action="store_true")
+    for flag, job in {"--recovery": recovery, "--wake": waking, "--turns": turns}.items():
+        parser.add_argument(flag, action="store_const", const=job, dest="job")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth scene")
     args = parser.parse_args()
     if not (paths := sorted(args.scenes.glob("*.npz"))[:: args.every]):
         parser.error(f"{args.scenes} has no .npz scenes")
     separator = SEPARATORS[args.separator]()
     print(f"{len(paths)} scenes; {describe(torch.device('cpu'))}\n")
-    if not (args.recovery or args.wake):
+    if args.job is None:
         columns = "First pass: SDR | STOI | Worse | Second pass: SDR | STOI | Worse | Whisper"
         print(f"| Latency | {columns} |\n" + "|---" * 8 + "|")
     for milliseconds in args.latencies or [None]:
-        if args.recovery:
-            recovery(separator, paths, milliseconds)
-        elif args.wake:
-            waking(separator, paths, milliseconds)
-        else:
-            passes(separator, paths, milliseconds, args.wer)
+        (args.job or partial(passes, wer=args.wer))(separator, paths, milliseconds)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,9 @@ from .focus import Aim, Focus, Lately
 from .weighing import BLOCK, RECENT, Block, Levels, Weights, evened, weigh
 
 MEMORY = 32.0  # blocks, of the prediction and the noise
-TALKER_MEMORY = 12.0  # blocks of the talker's speech
-FORGOTTEN = 0.4, 0.3, 0.8  # by the prediction, the noise and the talker, for a block from elsewhere
+TALKER_MEMORY = 6.0  # blocks of the talker's speech
+# By the prediction, the noise and the talker, for a block of speech from another place.
+FORGOTTEN = 0.6, 0.6, 0.95
 LEAST_GATE = 0.03  # A rival's frames are noise, with up to one over this times the weight.
 RIVAL = 3.0  # the weight of the speech before a wake word, relative to that of the noise
 STEERED = 200.0  # frames of speech that a cue's direction counts for
