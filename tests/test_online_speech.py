@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+from functools import cache
 
 import numpy as np
 import pytest
@@ -89,10 +90,15 @@ def test_a_state_is_stored_and_reset_at_any_stage(cut):
         assert_close(rest[1:, :, 255:], streamed(stream, wave[1:, :, cut:]), 1e-2)
 
 
+@cache
+def undisturbed():
+    return clarity(streamed(live(), scene().repeat(1, 1, 3)))
+
+
 @pytest.mark.parametrize("event", ["loud start", "knocks", "jump", "nan", "dead reference"])
 def test_it_recovers(event):
     wave, before = scene().repeat(1, 1, 3), 2 * RATE
-    expected = clarity(streamed(live(), wave))
+    expected = undisturbed()
     if event == "loud start":
         wave[..., : 5 * RATE] *= 100
     elif event == "knocks":

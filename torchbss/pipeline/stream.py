@@ -111,13 +111,10 @@ class StreamingFrontEnd(nn.Module):
 
     def _on_frames(self, cue: Activity) -> Activity:
         """Its values at the middle of each frame. Without a rate, it has one for each sample."""
-        cue, (n_fft, hop) = (
-            Activity(cue.values, cue.rate or self.sample_rate),
-            vars(self.stft).values(),
-        )
-        end = math.ceil(cue.values.shape[-1] * self.sample_rate / (cue.rate or 1))
-        middles = torch.arange(hop - n_fft // 2, end + hop, hop, device=cue.values.device)
-        return cue.at(middles.clamp_min(0), self.sample_rate)
+        rate, hop = cue.rate or self.sample_rate, self.stft.hop
+        end = math.ceil(cue.values.shape[-1] * self.sample_rate / rate)
+        middles = torch.arange(hop - self.stft.n_fft // 2, end + hop, hop, device=cue.values.device)
+        return Activity(cue.values, rate).at(middles.clamp_min(0), self.sample_rate)
 
     def _delay(self) -> int | None:
         """That of the filter on the waveform, or None where the inverse STFT is as good."""

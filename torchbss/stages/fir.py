@@ -86,9 +86,8 @@ class FIR:
         hops = -(-samples // hop)
         taps = taps[:, : hops + 1]
         unset = taps[:, :2].detach().abs().amax((2, 3, 4)) == 0
-        segments = (
-            pad(wave, (0, hops * hop - samples - ROOM)).unfold(2, self.size, hop).transpose(1, 2)
-        )
+        wave = pad(wave, (0, hops * hop - samples - ROOM))
+        segments = wave.unfold(2, self.size, hop).transpose(1, 2)
         past, new = segments.split([self.size - hop, hop], 3)
         y = self._from_past(taps, past) + _from_new(taps[..., :hop], new)
         if worth_doing(unset):
@@ -149,12 +148,8 @@ def _from_new(heads: Tensor, new: Tensor) -> Tensor:
     heads = pad(heads.flip(4), (width - hop, width - STRIDE))
     A = _pairs(heads.unfold(4, width, STRIDE)).transpose(4, 5)  # The last row comes first.
     B = pad(new, (STRIDE - 1, width - hop)).unfold(3, STRIDE, 1)
-    return (
-        (A.flatten(5).flatten(2, 4) @ B.flatten(2, 3))
-        .unflatten(2, A.shape[2:5])
-        .flip(4)
-        .flatten(4)[..., :hop]
-    )
+    found = A.flatten(5).flatten(2, 4) @ B.flatten(2, 3)
+    return found.unflatten(2, A.shape[2:5]).flip(4).flatten(4)[..., :hop]
 
 
 @kept
