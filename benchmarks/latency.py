@@ -41,7 +41,8 @@ def streams(device):
             for size in (10 * rate, hop)
         )
         print(
-            f"| {type(separator).__name__}({vars(separator).get('n_src') or ''}) | {mics} | {rate // 1000} "
+            f"| {type(separator).__name__}({vars(separator).get('n_src') or ''}) "
+            f"| {mics} | {rate // 1000} "
             f"| {1e3 * stream.latency / rate:.0f} "
             f"| {10 / statistics.median(long):.0f}× | {SECONDS / sum(short):.0f}× "
             f"| {1e3 * hop / rate:.0f} "
