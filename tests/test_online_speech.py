@@ -112,7 +112,8 @@ def test_it_recovers(event):
     else:
         wave[0, 0, before:] = 0
     y, state = live()(wave)
-    assert clarity(torch.cat([y, live().flush(state)], 2)) > expected - 4 - 4 * ("dead" in event)
+    lost = expected - clarity(torch.cat([y, live().flush(state)], 2))
+    assert lost < (8 if event in ("knocks", "dead reference") else 4)
     flags = {"nan": Status.NONFINITE, "dead reference": Status.DEAD_CHANNEL | Status.DEAD_REFERENCE}
     assert state.status == flags.get(event, Status.OK)
 

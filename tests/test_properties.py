@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torchbss import STFT, Status, ops
 from torchbss.linalg import cholesky
 
-quick = settings(derandomize=True, deadline=None, max_examples=25, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 seeds = st.integers(0, 2**31)
 
 

@@ -64,7 +64,7 @@ def test_a_direction_and_fewer_sources(tmp_path, capsys):
     [
         (["IN", "IN"], "must be a folder"),
         (["IN", "out.wav"], "must be a folder"),
-        (["IN", "-"], "both IN and OUT_DIR"),
+        (["IN", "-"], "both the input and the output"),
         (["IN", "out", "--rate", "8000"], "for a pipe"),
         (["-", "-"], "need --rate and --channels"),
         ([*PIPE[1:], "separator=ngiva"], "needs separator=online"),

@@ -187,17 +187,15 @@ def test_it_recovers(kind, event):
     assert separation(y, images, 75 * RATE) > 8
 
 
-def test_knocks_are_not_taken_for_a_talker():
-    images = talkers(16, 3, 2)
-    wave, knocks = images.sum(0), torch.zeros(3, 16, RATE)
-    burst = 30 * wave.std() * torch.randn(8, 100)
-    for mic in range(3):
-        knocks[mic, :8, 4000 - 5 * mic :][:, :100] = burst
-    calm, knocked = (
-        separation(streamed(short(OnlineAuxIVA(2)), x[None])[0], images, 8 * RATE, 9 * RATE)
-        for x in (wave, wave + knocks.flatten(1))
+def test_a_knock_teaches_less_than_an_ordinary_frame():
+    online, colour = OnlineAuxIVA(1), torch.logspace(0, -2, 129)[:, None, None]
+    state = online(colour * torch.randn(1, 129, 2, 100, dtype=torch.cfloat))[1]
+    frame = torch.randn(1, 129, 2, 1, dtype=torch.cfloat)
+    ordinary, knock = (
+        (online(x, state)[1].memory.moments - state.memory.moments).norm()
+        for x in (colour * frame, frame)
     )
-    assert knocked > calm - 3
+    assert knock < 0.1 * ordinary
 
 
 def test_noise_before_the_talkers_does_not_slow_the_start():

@@ -228,7 +228,8 @@ def _decisive(config: dict[str, Any]) -> dict[str, Any]:
     """The settings that shape the outputs. Format 1 hashes a version too, which stays the same."""
     corpus = {key: config["corpus"][key] for key in ("format", "context")}
     # It lacks later settings, so those count only where they are given.
-    front = {k: v for k, v in config["front_end"].items() if k != "align" or v is not None}
+    newer = "align", "max_latency"
+    front = {k: v for k, v in config["front_end"].items() if k not in newer or v is not None}
     is_given = any(value is not None for value in config.get("meeting", {}).values())
     config = {key: value for key, value in config.items() if key != "meeting" or is_given}
     return config | {

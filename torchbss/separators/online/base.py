@@ -46,7 +46,9 @@ class OnlineSeparator(Adaptive):
         self.n_src = None if n_src is None else check_count(n_src, "n_src", least=1)
         self.prior = Laplace() if prior is None else check_prior(prior)
         if isinstance(prior, Speech):
-            raise TypeError("priors.Speech needs a batch separator, or OnlineSpeechExtractor")
+            raise TypeError(
+                "priors.Speech looks ahead: use a batch separator, or OnlineSpeechExtractor"
+            )
         self.reference = check_count(reference, "reference")
         self.masking = check_range(masking, "masking", "[0, 1]")
 
