@@ -183,6 +183,10 @@ class SpeechExtractor(TurnByTurn):
         return postfiltered(fit, mixture, postfilter)
 
 
+def prediction_taps(mics: int) -> int:
+    return min(round(WEIGHTS / mics), MOST_TAPS)
+
+
 def ridges(first: Tensor, later: Tensor, taps: int) -> Tensor:
     """For each tap of the prediction, in frames, from the prior's factors (batch, freq)."""
     others = (RIDGE_PER_LAG * lag * later for lag in range(2, 1 + taps))
@@ -199,7 +203,7 @@ def _dereverberated(
     """[I, −G] and z, given the prior's factors on the ridge of the first tap and of later ones."""
     u = listener.mixture.frames
     # Earlier iterations only serve the prior, for which half of the taps will do.
-    taps = min(round(WEIGHTS / u.channels), MOST_TAPS) // (1 if is_last else 2)
+    taps = prediction_taps(u.channels) // (1 if is_last else 2)
     lags = range(1, 1 + max(taps, 1 + is_last))
     ridge = ridges(first, later, len(lags)) * (weight * listener.mean_power).sum(1)[..., None]
     G = u.regress(by_bin(weight), ridge.repeat_interleave(u.channels, 2), lags)[0]

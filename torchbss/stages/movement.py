@@ -13,14 +13,14 @@ from ..functional.filters import in_blocks, joined_blocks, split_blocks
 from ..linalg import TINY, diagonal, identity_like, inverse, precise, unfold
 from ..ops import Frames, cleared, lay_out, valid
 from ..ops.matrices import cholesky
+from ..priors.speech.bands import CORE
 from ..priors.speech.verdict import Verdict
 from .mixture import Mixture
 
 BLOCK = 16  # frames, a quarter of a second
 NEIGHBOURS = 5  # blocks that are compared
 REACH = 33  # blocks around a movement that get filters of their own
-BAND = 250.0, 4000.0  # Hz
-LEAST_BINS, MOST_BINS = 24, 80  # of it that are looked at
+LEAST_BINS, MOST_BINS = 24, 80  # of the `CORE` band that are looked at
 FAINT = 0.3  # A block counts for less once it has under this share of a bin's mean speech power.
 LOADING = 1e-4
 LEVEL_FRAMES, QUIETEST = 81, 0.03  # the span of a talker's level, and its least share of the mean
@@ -37,7 +37,7 @@ def moving_blocks(mixture: Mixture, verdict: Verdict, noise: Tensor, target: Ten
     noise, target, gain = (part.mT[:, :, None] for part in (noise, target, verdict.gain()))
     lengths, bins = mixture.lengths, mixture.frames.bins
     inside = valid((lengths + BLOCK - 1) // BLOCK, (gain.shape[3] + BLOCK - 1) // BLOCK)
-    first, end = (int(2 * hertz / (mixture.sample_rate or 16000) * (bins - 1)) for hertz in BAND)
+    first, end = (int(2 * hertz / (mixture.sample_rate or 16000) * (bins - 1)) for hertz in CORE)
     if (end := min(end, bins)) - first < LEAST_BINS:
         return torch.zeros_like(inside)
     band = slice(first, end, -((first - end) // MOST_BINS))

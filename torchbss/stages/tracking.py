@@ -26,9 +26,7 @@ FAILED = 1e-3
 REVIVED = 1e-2
 
 # For a knock.
-KNOCK = (
-    5.0  # the least ratio of a frame's power to the usual, as a mean of amplitudes over the bins
-)
+KNOCK = 5.0  # the least ratio of a frame's power to the usual, by a mean of amplitudes
 KNOCK_SHARE = 0.4  # It then counts as a frame with this ratio would.
 SETTLING = 8  # frames, before which nothing is usual
 EMPTY_BIN = 1e-7  # of the level

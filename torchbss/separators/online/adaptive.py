@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from ..._util.checks import check_reference, check_spectra
 from ..._util.eager import eager
 from ...cues import Cue, steering_of
 from ...linalg import abs2, dot, precise, unit
@@ -62,6 +63,13 @@ class Adaptive(Stage):
 
         Those are (batch, frame, source, lag, mic, freq).
         """
+        X = check_spectra(X, may_be_empty=True)
+        check_reference(self.reference, X.shape[2])
+        return self._advance(X, state, cue, sample_rate, lead)
+
+    def _advance(
+        self, X: Tensor, state: Any, cue: Cue | None, sample_rate: float | None, lead: float | None
+    ) -> tuple[Tensor, Any]:
         raise NotImplementedError
 
 

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from ..._util.checks import (
     check_count,
     check_range,
-    check_reference,
     check_sources,
-    check_spectra,
 )
 from ..._util.constants import stacked
 from ...cues import Cue
@@ -60,12 +58,10 @@ class OnlineSeparator(Adaptive):
         """The last arguments of `update`."""
         raise NotImplementedError
 
-    def advance(
+    def _advance(
         self, X: Tensor, state: Any, cue: Cue | None, sample_rate: float | None, lead: float | None
     ) -> tuple[Tensor, OnlineState]:
-        X = check_spectra(X, may_be_empty=True)
         batch, bins, mics, frames = X.shape
-        check_reference(self.reference, mics)
         sources = check_sources(self.n_src, mics)
         state = self._fresh(X, sources) if state is None else self._checked(state, X, sources)
         step, values = self._step(bins, sources, cue is not None)

@@ -14,7 +14,7 @@ from ...linalg import abs2, diagonal, identity_like, pack_hermitian, precise, un
 from ...ops.direct import launch, may_launch
 from ...ops.matrices import cholesky
 from ...ops.scan import each_bin
-from ..speech import LOADING, MOST_TAPS, WEIGHTS, distortionless, loaded
+from ..speech import LOADING, distortionless, loaded, prediction_taps
 
 ROUNDING = 1e-5  # of a covariance's diagonal: what single precision cannot resolve
 EMPTY = 1e-12  # of its mean over the bins
@@ -38,7 +38,7 @@ class White(NamedTuple):
 
 
 def taps_for(mics: int) -> int:
-    return 0 if mics == 1 else max(min(round(WEIGHTS / mics), MOST_TAPS), 2)
+    return 0 if mics == 1 else max(prediction_taps(mics), 2)
 
 
 def fresh(X: Tensor) -> Beam:
@@ -65,9 +65,8 @@ def applied(rows: Tensor, reference: Tensor, held: Tensor) -> tuple[Tensor, Tens
     found = (rows[:, None] * stacked[:, :, None]).sum((3, 4))
     y = (reference[:, None, :, None] * held[:, :count]).sum(2, keepdim=True) - found[:, :, :1]
     each = abs2(found)
-    return y.flip(1), torch.stack([abs2(y[:, :, 0]), each[:, :, 1:].sum(2), each[:, :, 0]], 2).flip(
-        1
-    )
+    heard = torch.stack([abs2(y[:, :, 0]), each[:, :, 1:].sum(2), each[:, :, 0]], 2)
+    return y.flip(1), heard.flip(1)
 
 
 def whitening(packed: Tensor) -> White:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._util.branches import maybe
-from ..._util.checks import check_count, check_range, check_reference, check_spectra
+from ..._util.checks import check_count, check_range
 from ..._util.constants import constant
 from ..._util.eager import without_autocast
 from ..._util.trees import map_tensors
@@ -72,12 +72,10 @@ class OnlineSpeechExtractor(Adaptive):
     def lags(self, mics: int) -> int:
         return 1 + beam.taps_for(mics)
 
-    def advance(
+    def _advance(
         self, X: Tensor, state: Any, cue: Cue | None, sample_rate: float | None, lead: float | None
     ) -> tuple[Tensor, SpeechState]:
-        X = check_spectra(X, may_be_empty=True)
         batch, bins, mics, count = X.shape
-        check_reference(self.reference, mics)
         if state is None:
             state = fresh(X)
         else:
