@@ -9,6 +9,7 @@ import pytest
 import torch
 from common import assert_close, run, streamed
 from pystoi import stoi
+from test_movement import walk
 from test_speech import dry, heard, recording
 
 from torchbss import FrontEnd, OnlineSpeechExtractor, Status, StreamingFrontEnd, load, ops
@@ -16,6 +17,7 @@ from torchbss.app.cli import main
 from torchbss.cues import Activity, Direction
 from torchbss.priors import Speech
 from torchbss.priors.speech import CAUSAL_WEIGHTS
+from torchbss.separators.online import focus
 
 RATE, PLACES = 16000, [(3.9, 2.9, 1.3), (2.0, 3.3, 1.3)]
 
@@ -40,6 +42,14 @@ def test_the_talker_comes_out_clearer(mics, most, gain):
     first, second = streamed(live(most), wave.repeat(1, 1, 2)).chunk(2, 2)
     assert clarity(first) > clarity(wave[0, 0])
     assert clarity(second) > clarity(wave[0, 0]) + gain
+
+
+def test_the_filter_is_milder_for_a_talker_who_walks():
+    stream, waves = live(), torch.stack([walk(), recording()])
+    y, state = stream(waves)
+    walking, still = focus.unrest(state.separator.known.focus)
+    assert walking > 0.5 > still
+    assert clarity(torch.cat([y, stream.flush(state)], 2)[0]) > clarity(waves[0, 0])
 
 
 @pytest.mark.parametrize("most", [0.016, None])
@@ -194,6 +204,9 @@ def test_the_pipe_gives_what_python_does(monkeypatch, capsysbinary):
 def test_the_recipe_trains_a_prior_for_it(here, capsys):
     small = "data.scenes=2 data.validation_scenes=2 data.batch_size=2 trainer.max_epochs=1"
     scenes = "recipe.mics=[2]", "recipe.seconds=[0.5]"
-    run(capsys, "train", "--out", "run", "recipe=speech_causal", *scenes, *small.split())
-    prior = load("run/front_end.pt").separator.prior
+    status, printed = run(capsys, "train", "recipe=speech_causal", *scenes, *small.split())
+    assert status == 0, printed
+    prior = load("torchbss-train/front_end.pt").separator.prior
+    start = Speech(learn=True, pretrained=prior.pretrained, causal=True)
+    assert not torch.equal(prior.network.frames.weight, start.network.frames.weight)
     assert streamed(live(prior=prior), scene()[..., :6000]).isfinite().all()

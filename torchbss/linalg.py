@@ -56,6 +56,11 @@ def inverse(value: Tensor) -> Tensor:
     return torch.where(value > 0, value, torch.inf).reciprocal()
 
 
+def ramp(value: Tensor, first: float, full: float) -> Tensor:
+    """From zero at `first` to one at `full` in a straight line, and constant beyond them."""
+    return ((value - first) / (full - first)).clamp(0, 1)
+
+
 def cholesky(C: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
     """Factor semidefinite matrices C, (..., n, n), skipping what is numerically absent.
 

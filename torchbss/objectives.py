@@ -6,7 +6,7 @@ from torch.fft import rfft
 
 from ._util.checks import Lengths, check_count, check_lengths, check_signal
 from ._util.fft import irfft
-from .linalg import inverse_root
+from .linalg import unit
 from .ops import valid
 
 __all__ = ["best_sdr", "sdr"]
@@ -29,7 +29,7 @@ def sdr(outputs: Tensor, references: Tensor, lengths: Lengths = None, taps: int 
         )
     inside = valid(check_lengths(lengths, y, "sample"), y.shape[2])[:, None]
     size = 1 << (y.shape[2] + check_count(taps, "taps", least=1)).bit_length()
-    Y, X = (rfft(_unit(torch.where(inside, z, 0).double()), size) for z in (y, x))
+    Y, X = (rfft(unit(torch.where(inside, z, 0).double()), size) for z in (y, x))
     lags = torch.arange(taps, device=y.device)
     gram = irfft(X * X.conj(), size)[..., (lags[:, None] - lags).abs()]
     factor = torch.linalg.cholesky_ex(gram + LIMIT**2 * (lags[:, None] == lags))[0]
@@ -57,7 +57,3 @@ def best_pairs(scores: Tensor) -> tuple[list[int], list[int]]:
 
     rows, columns = linear_sum_assignment(scores.nan_to_num().numpy(force=True), maximize=True)
     return rows.tolist(), columns.tolist()
-
-
-def _unit(wave: Tensor) -> Tensor:
-    return wave * inverse_root(wave.square().sum(2, keepdim=True))

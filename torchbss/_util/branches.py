@@ -18,13 +18,13 @@ class Forecast:
     """Answers `maybe` in advance: yes at the `taken` sites, and no at the others.
 
     Attributes:
-        doubts: For each no that could not be checked, whether it was wrong, on the device.
+        unchecked: For each no that could not be checked, whether it was wrong, on the device.
         missed: The other sites at which the host found that the answer was yes.
         declined: Whether the call did work that `decline_graph` marks.
     """
 
     def __init__(self, taken: Set[Site]) -> None:
-        self.taken, self.doubts, self.missed = taken, list[Tensor](), set[Site]()
+        self.taken, self.unchecked, self.missed = taken, list[Tensor](), set[Site]()
         self.declined = False
 
     @contextmanager
@@ -39,7 +39,7 @@ class Forecast:
         if site in self.taken:
             return True
         if capturing(mask):
-            self.doubts.append(mask.flatten())
+            self.unchecked.append(mask.flatten())
             return False
         if found := bool(mask.any()):
             self.missed.add(site)

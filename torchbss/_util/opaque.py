@@ -36,7 +36,7 @@ TAGS = (torch.Tag.cudagraph_unsafe,)
 SIGNALS = "wave", "chunk", "X"  # what callers may name the first tensor
 
 
-class Result(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
@@ -56,7 +56,7 @@ class Call:
     outline: Outline = ()
     numbers: tuple[tuple[str, int], ...] = ()
     made_of: tuple[type, ...] = ()
-    results: dict[str, Result] = field(default_factory=dict)
+    results: dict[str, TensorSpec] = field(default_factory=dict)
 
     def own_weights(self) -> list[Tensor]:
         return [attrgetter(name)(MODULES[module]) for module, name in self.weights]
@@ -85,7 +85,7 @@ class Call:
                 stack.enter_context(torch.autocast(kind, dtype))
             return taken_apart(self.function(*args, **kwargs), without=UNSTEADY)
 
-    def shaped(self, sizes: Sequence[int]) -> dict[str, Result]:
+    def shaped(self, sizes: Sequence[int]) -> dict[str, TensorSpec]:
         """The results, given the sizes of all their axes in a row."""
         each = iter(sizes)
         return {
@@ -188,7 +188,7 @@ def _try_out(call: Call, tensors: list[Tensor], numbers: list) -> None:
     found = parts["tensor"]
     if any(tensor.requires_grad for tensor in found.values()):
         raise TypeError("with fullgraph=True, what a stage learns must be a parameter or a buffer")
-    call.results = {name: Result((*t.shape,), t.dtype, t.device) for name, t in found.items()}
+    call.results = {name: TensorSpec((*t.shape,), t.dtype, t.device) for name, t in found.items()}
     call.numbers, call.made_of = (*parts["number"].items(),), (*parts["class"].values(),)
 
     in_blocks = any(name.endswith(".block") for name in parts["number"])  # of `Filters`
@@ -240,7 +240,7 @@ def _forward(
 
 @_forward.register_fake
 def _(key: str, numbers: list, sizes: list, wanted: list, tensors: list) -> list[Tensor]:
-    ticket = Result((1,), torch.long, torch.device("cpu"))
+    ticket = TensorSpec((1,), torch.long, torch.device("cpu"))
     results = *getattr(CALLS, key).shaped(sizes).values(), ticket
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in results]
 

@@ -15,13 +15,12 @@ from torch.nn.functional import avg_pool1d, pad
 
 from ..functional import covariance
 from ..linalg import TINY, abs2, diagonal, identity_like, inverse, precise, unit, whitening
-from ..priors.speech import Speech
+from ..priors.speech import FRAME_SECONDS, Speech
 from ..stages import Mixture
 from ..stages.clocks import Read
 from ..stages.speech import Listener
 from ..stages.stft import STFT, frame_length
 
-FRAME = 0.064  # seconds, as the speech prior was trained on
 LOWEST, HIGHEST = 180.0, 7500.0  # Hz
 BAND, FRAMES = 8, 4  # bins in a band and frames in a step, of every second bin and frame
 MOST_CHANNELS = 12
@@ -51,7 +50,7 @@ class Signatures:
     """
 
     def __init__(self, sample: Tensor, rate: float, same_clock: Tensor | None = None) -> None:
-        size = frame_length(FRAME, rate, exact=True)
+        size = frame_length(FRAME_SECONDS, rate, exact=True)
         self.rate, self.stft, self.prior = rate, STFT(size, size // 4), Speech()
         self.step = 2 * FRAMES * self.stft.hop  # samples
         low, high = (int(min(hertz / rate, 0.47) * size) for hertz in (LOWEST, HIGHEST))

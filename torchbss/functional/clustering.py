@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._util.branches import violated, worth_doing
+from .._util.branches import worth_doing
 from .._util.cache import fitting
 from .._util.checks import (
     MAX_ITERATIONS,
@@ -13,6 +13,7 @@ from .._util.checks import (
     check_lengths,
     check_spectra,
     check_weights,
+    require,
 )
 from .._util.eager import eager
 from ..linalg import (
@@ -65,8 +66,7 @@ def cacgmm(
     if not isinstance(activity, Tensor) or activity.ndim != 3:
         raise ValueError("activity must be a tensor with axes (batch, talker, frame)")
     a = cleared(check_weights(activity[:, None].to(X.device), "activity", X), counts)
-    if violated(~((a >= 0) & (a < torch.inf)), rule := "activity must be finite and not negative"):
-        raise ValueError(rule)
+    require((a >= 0) & (a < torch.inf), "activity must be finite and not negative")
     if check_flag(noise, "noise"):
         a = torch.cat([a, cleared(torch.ones_like(a[:, :, :1]), counts)], 2)
     check_count(n_iter, "n_iter", 1, MAX_ITERATIONS), check_count(stride, "stride", 1)

@@ -42,8 +42,7 @@ class Filters:
         object.__setattr__(self, "lags", tuple(check_count(lag, "lags") for lag in self.lags))
         if self.lags[:1] != (0,):
             raise ValueError(f"lags must start with 0, got {self.lags}")
-        if self.block is not None:
-            check_count(self.block, "block", least=1)
+        check_block(self.block)
 
     def checked(self, X: Tensor) -> "Filters":
         """With the weights expanded to suit spectra X, if they can be."""
@@ -161,10 +160,19 @@ def _spans_all(block: int, values: Tensor) -> bool:
 
 def in_blocks(X: Tensor, lengths: Tensor, block: int | None) -> Frames:
     """Each block becomes an item."""
-    if block is not None:
-        starts = torch.arange(0, X.shape[3], check_count(block, "block", 1), device=X.device)
-        lengths = (lengths[:, None] - starts).clamp(0, block).flatten()
+    if (size := check_block(block)) is not None:
+        lengths = block_lengths(lengths, X.shape[3], size).flatten()
     return lay_out(split_blocks(X, block), lengths)
+
+
+def check_block(block: int | None) -> int | None:
+    return None if block is None else check_count(block, "block", least=1)
+
+
+def block_lengths(lengths: Tensor, frames: int, block: int) -> Tensor:
+    """The valid frames in each block, (batch, block)."""
+    starts = torch.arange(0, frames, block, device=lengths.device)
+    return (lengths[:, None] - starts).clamp(0, block)
 
 
 def split_blocks(values: Tensor, block: int | None) -> Tensor:

@@ -32,7 +32,7 @@ class Neural(nn.Module):
         self.channels = check_count(channels, "channels", least=1)
         self.layers, self.floor = check_count(layers, "layers"), check_range(floor, "floor")
         self.into_bands = nn.Conv2d(3, channels, (3, 2 * BAND), (1, BAND), (1, BAND // 2))
-        self.blocks = nn.ModuleList(Block(channels, 2 ** (k % 6)) for k in range(layers))
+        self.blocks = nn.ModuleList(DilatedBlock(channels, 2 ** (k % 6)) for k in range(layers))
         self.out_of_bands = nn.Linear(channels, 2 * BAND)
         nn.init.zeros_(self.out_of_bands.weight)
         nn.init.zeros_(self.out_of_bands.bias)
@@ -89,7 +89,7 @@ class Time:
         return (values * share.to(values.dtype)).sum(1, keepdim=True)
 
 
-class Block(nn.Module):
+class DilatedBlock(nn.Module):
     """What the neighbours, the frame and the band say; on (item, frame, band, channel)."""
 
     def __init__(self, channels: int, spacing: int) -> None:

@@ -88,6 +88,12 @@ class Weighting:
         return weight
 
 
+def paired(first: Tensor, second: Tensor) -> Tensor:
+    """Two weights along the source axis, with bins innermost, as the kernels read them."""
+    pair = first.transpose(1, 3), second.expand_as(first).transpose(1, 3)
+    return torch.cat(pair, 2).transpose(1, 3)
+
+
 def with_absence(weight: Tensor, absence: Tensor | None) -> Tensor:
     """Multiply the first sources' weights by their talkers' absence, in a batch or a stream."""
     if absence is None:

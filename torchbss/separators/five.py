@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from .._util.checks import check_choice
+from ..functional.filters import check_block
 from ..functional.solves import least_eigenvector
 from ..linalg import dot, unit
 from ..priors import Gauss
+from ..priors.weighting import paired
 from ..rules import Rate, RuleState
 from ..stages.base import Choice
 from ..stages.mixture import Mixture
 from .base import Separator
+from .csv import by_block
 from .loop import Iteration, repeated
 
 BACKGROUND_FLOOR = 0.05
@@ -26,7 +29,10 @@ class FIVE(Separator):
 
     Args:
         background: "varying" lets the loudness of everything else change from frame to frame, as
-            that of babble or a second talker does. "steady" is the published algorithm.
+            that of babble or a second talker does. "steady" is the published algorithm. By
+            default "varying", or with a `block` "steady".
+        block: For a talker who moves: the number of frames in which they count as being in one
+            place, such as 32. There is still one filter, as `separators.csv` explains.
         prior: `Gauss(floor=0.05)` by default.
 
     `Separator` describes the other arguments.
@@ -40,7 +46,8 @@ class FIVE(Separator):
         n_iter: int = 4,
         tol: float | None = None,
         *,
-        background: str = "varying",
+        background: str | None = None,
+        block: int | None = None,
         prior: nn.Module | None = None,
         reference: int | None = None,
         balance: float = 0.5,
@@ -48,6 +55,9 @@ class FIVE(Separator):
     ) -> None:
         prior = Gauss(0.05) if prior is None else prior
         super().__init__(n_iter, tol, prior, None, reference, "delay_and_sum", balance, screen)
+        self.block = check_block(block)
+        if background is None:  # What a filter misses of a moving talker would pass for background.
+            background = "varying" if block is None else "steady"
         self.background = check_choice(background, "background", ("varying", "steady"))
 
     def sources(self, mics: int) -> int:
@@ -58,7 +68,7 @@ class FIVE(Separator):
         start = unit(mixture.start @ mixture.colour).to(frames.dtype)
         image = unit(mixture.image).to(start.dtype)
 
-        def both_weights(v: Tensor) -> Tensor:
+        def both_weights(v: Tensor) -> tuple[Tensor, Tensor]:
             """The talker's, and a Gaussian's for what the filter leaves of the reference."""
             rest = image - dot(image, v) * v
             if weighting.pooled:  # One pass over the data serves both.
@@ -67,16 +77,17 @@ class FIVE(Separator):
             else:
                 weight, power = weighting.weights(v), frames.power(rest, pooled=True)
             usual = power.sum(3, keepdim=True) * frames.inverse_length.real + ROUNDING * frames.bins
-            background = 1 / (power / usual + BACKGROUND_FLOOR)
-            # Joined with bins innermost, as the kernels read them.
-            pair = weight.transpose(1, 3), background.expand_as(weight).transpose(1, 3)
-            return torch.cat(pair, 2).transpose(1, 3)
+            return weight, 1 / (power / usual + BACKGROUND_FLOOR)
 
         def step(v: Tensor, memory: RuleState, _: Rate) -> tuple[Tensor, RuleState, Tensor]:
             # Once both vary, talker and background can trade places. So without a cue, the talker
             # is found first: the memory is empty until a step has been taken.
-            both = self.background == "varying" and (memory or mixture.absence is not None)
-            weight = both_weights(v) if both else weighting.weights(v)
+            varies = self.background == "varying" and (memory or mixture.absence is not None)
+            pair = both_weights(v) if varies else ()
+            if self.block is not None:
+                weight = by_block(weighting, v, self.block, *pair)
+            else:
+                weight = paired(*pair) if pair else weighting.weights(v)
             new = least_eigenvector(v, mixture.inverse_power * frames.covariances(weight))
             return new, (v,), new - v
 

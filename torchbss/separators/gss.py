@@ -12,7 +12,7 @@ from .beamformers import MVDR
 from .turns import TurnByTurn
 
 MOST_WEIGHTS = 80  # of the prediction: taps times microphones
-WPE = 3, 1e-4  # its iterations and its floor, as in `functional.wpe`
+WPE_ITERATIONS, WPE_FLOOR = 3, 1e-4  # as in `functional.wpe`
 TOLERANCE = 0.1  # the relative error from which it would be worth redoing a bin in double precision
 
 
@@ -53,7 +53,8 @@ class GSS(TurnByTurn, MVDR):
         taps = min(self.taps, MOST_WEIGHTS // X.shape[2])
         if not taps:
             return X
-        return predict(X, lengths, None, taps, self.delay, *WPE, keep=False, tolerance=TOLERANCE)[0]
+        settings = taps, self.delay, WPE_ITERATIONS, WPE_FLOOR
+        return predict(X, lengths, None, *settings, keep=False, tolerance=TOLERANCE)[0]
 
     def filters(self, mixture: Mixture, *settings: Tensor) -> Tensor:
         if mixture.aim.presence is None:

@@ -24,6 +24,7 @@ from .._util.constants import stacked
 from .._util.eager import tracked
 from .._util.learned import current
 from ..cues import frequencies
+from ..functional.filters import check_block
 from ..linalg import dot, identity_like, inverse_root, norm2, unit
 from ..ops import Frames
 from ..ops.scan import each_bin
@@ -31,6 +32,7 @@ from ..rules import Rate, Rule, RuleState
 from ..stages.base import Choice
 from ..stages.mixture import Mixture
 from .base import Separator
+from .csv import by_block
 from .loop import Iteration, Steps, repeated
 
 SPEECH_BAND = 156.0, 2500.0  # Hz; "band" whitens outside it
@@ -48,9 +50,12 @@ STEP_SIZES = {
 
 
 def gradient(v: Tensor, moment: Tensor, guard: Tensor) -> Tensor:
-    """−Δᴴ for the row v = wᴴ on white data, given moment = mean(x φ)ᴴ; (batch, freq, 1, mic)."""
-    a, nu = v / (norm2(v) + guard), dot(moment, v).real + guard
-    return moment / nu - a
+    """−Δᴴ for the row v = wᴴ on white data, given moment = mean(x φ)ᴴ; (batch, freq, 1, mic).
+
+    A second row of `moment` is the direction of aᴴ, which in the static model is that of v.
+    """
+    moment, a = (moment, v) if moment.shape[2] == 1 else (moment[:, :, :1], moment[:, :, 1:])
+    return moment / (dot(moment, v).real + guard) - a / (dot(a, v).real + guard)
 
 
 def natural(direction: Tensor, steering: Tensor) -> Tensor:
@@ -92,6 +97,8 @@ class OGIVE(Separator):
             "natural" steps on data separated by the current filter.
         rule: "adagrad", "gradient", or an object like those of `torchbss.rules`, which
             needs a `step_size`.
+        block: For a talker who moves: the number of frames in which they count as being in one
+            place, such as 64. There is still one filter, as `separators.csv` explains.
         step_size: By default one that suits the preconditioner and the rule.
         start_filter: By default "delay_and_sum" with "whiten". The others move too slowly to get
             far from there, and take "mpdr".
@@ -106,6 +113,7 @@ class OGIVE(Separator):
         *,
         preconditioner: str = "whiten",
         rule: str | Rule = "adagrad",
+        block: int | None = None,
         prior: nn.Module | None = None,
         step_size: Rate | None = None,
         learn_steps: bool = False,
@@ -125,7 +133,7 @@ class OGIVE(Separator):
             n_iter, tol, prior, step_size, reference, start_filter, balance, screen, learn_steps
         )
         self.preconditioner = preconditioner
-        self.rule = rule
+        self.rule, self.block = rule, check_block(block)
 
     def sources(self, mics: int) -> int:
         return 1
@@ -162,7 +170,11 @@ class OGIVE(Separator):
             return W if basis is None else W @ basis
 
         def step(W: Tensor, memory: RuleState, rate: Rate) -> tuple[Tensor, RuleState, Tensor]:
-            moment, others = weighting.moment(rows(W)), (*bases, *memory)
+            v, others = rows(W), (*bases, *memory)
+            if self.block is None:
+                moment = weighting.moment(v)
+            else:
+                moment = frames.moment(torch.cat([v, v], 2), by_block(weighting, v, self.block))
             W, delta, *after = _descend(W, moment, guard, rate, *others, rule=self.rule, steps=kind)
             return W, tuple(after), delta
 
@@ -176,6 +188,7 @@ class OGIVE(Separator):
         if (
             not frames.on_kernels
             or coefficients is None
+            or self.block is not None
             or type(self.rule) not in (rules.Gradient, rules.AdaGrad)
             or self.preconditioner == "natural"
             or tracked(frames.data, coefficients, current(self.step_size))

@@ -26,7 +26,7 @@ from ..functional.solves import least_eigenvector, mean_diagonal, reference_gain
 from ..linalg import TINY, abs2, dot, identity_like, inverse, norm2, pack_hermitian, unfold, unit
 from ..ops import Frames
 from ..ops.scan import each_bin
-from ..priors.speech import Speech, check_speech
+from ..priors.speech import FRAME_SECONDS, Speech, check_speech
 from ..stages import Mixture
 from ..stages.base import Choice, call, chosen
 from ..stages.movement import BLOCK, InBlocks, levelling, moving_blocks
@@ -69,7 +69,7 @@ class SpeechExtractor(TurnByTurn):
     `Separator` describes the other arguments.
     """
 
-    frame_seconds, wants_scaling, wants_postfilter = 0.064, False, True
+    frame_seconds, wants_scaling, wants_postfilter = FRAME_SECONDS, False, True
     always_postfilters = wants_exact_frames = follows_speech = True
     prior: Speech
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._util.branches import maybe
-from ..linalg import abs2, inverse, norm2, unit
+from ..linalg import abs2, inverse, norm2, ramp, unit
 from .mixture import Mixture
 
 # A clean recording passes each of these, which go from not at all to fully.
@@ -28,7 +28,7 @@ def unless_clean(Y: Tensor, sounding: Tensor, mixture: Mixture) -> Tensor:
     )
     inverse_length = frames.inverse_length.real
     coherence = (coherence - count) / (count * (count - 1)) + SHORT_COHERENCE * inverse_length
-    clean = _ramp(coherence, *COHERENCE)
+    clean = ramp(coherence, *COHERENCE)
     if not maybe(clean):
         return Y
 
@@ -38,18 +38,14 @@ def unless_clean(Y: Tensor, sounding: Tensor, mixture: Mixture) -> Tensor:
     power = frames.power(unit(mixture.image), pooled=False)
     relative = power / (mean(power) + QUIET**3) + QUIET
     sparsity = -10 * (emphasis * mean(relative.log10())).mean(1, keepdim=True)
-    clean = clean * _ramp(sparsity + SHORT_SPARSITY * inverse_length, *SPARSITY)
+    clean = clean * ramp(sparsity + SHORT_SPARSITY * inverse_length, *SPARSITY)
     if mixture.presence is not None and mixture.aim.presence is None:  # a direction
         heard = mixture.colour * good[:, None, :, None]
         along = norm2(unit(mixture.steering[:, :, :1]) @ heard) * inverse(
             norm2(heard).sum(2, keepdim=True)
         )
-        clean = clean * _ramp((emphasis * along.to(clean.dtype)).mean(1, keepdim=True), *ALIGNED)
+        clean = clean * ramp((emphasis * along.to(clean.dtype)).mean(1, keepdim=True), *ALIGNED)
     elif mixture.absence is not None:
         absent = (emphasis * mean(mixture.absence[:, :, :1] * relative)).mean(1, keepdim=True)
-        clean = clean * _ramp(10 * (absent + QUIET).log10(), *ABSENCE)
+        clean = clean * ramp(10 * (absent + QUIET).log10(), *ABSENCE)
     return Y + clean * (mixture.project(mixture.image) - Y)
-
-
-def _ramp(value: Tensor, first: float, full: float) -> Tensor:
-    return ((value - first) / (full - first)).clamp(0, 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._util.smoothing import smooth
-from ..functional.filters import in_blocks, joined_blocks, split_blocks
+from ..functional.filters import block_lengths, in_blocks, joined_blocks, split_blocks
 from ..linalg import TINY, diagonal, identity_like, inverse, precise, unfold
 from ..ops import Frames, cleared, lay_out, valid
 from ..ops.matrices import cholesky
@@ -36,7 +36,7 @@ def moving_blocks(mixture: Mixture, verdict: Verdict, noise: Tensor, target: Ten
     """A mask, (batch, block), from the prior's verdict on the reference and two of its weights."""
     noise, target, gain = (part.mT[:, :, None] for part in (noise, target, verdict.gain()))
     lengths, bins = mixture.lengths, mixture.frames.bins
-    inside = valid((lengths + BLOCK - 1) // BLOCK, (gain.shape[3] + BLOCK - 1) // BLOCK)
+    inside = block_lengths(lengths, gain.shape[3], BLOCK) > 0
     first, end = (int(2 * hertz / (mixture.sample_rate or 16000) * (bins - 1)) for hertz in CORE)
     if (end := min(end, bins)) - first < LEAST_BINS:
         return torch.zeros_like(inside)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._util.branches import maybe, worth_doing
 from .._util.checks import check_range
-from ..linalg import TINY, inverse, inverse_root, norm2, unit
+from ..linalg import TINY, inverse, inverse_root, norm2, ramp, unit
 from ..ops import Frames
 from ..priors.speech import Speech, check_speech
 from ..priors.speech.verdict import Verdict
@@ -40,7 +40,7 @@ class Judged(NamedTuple):
         """
         y = torch.add((1 - least_gain) * self.filtered(), self.output, alpha=least_gain)
         change = 10 * ((_power(y - x).sum((1, 2)) + TINY) / (_power(x).sum((1, 2)) + TINY)).log10()
-        kept = ((change - CLEAN[0]) / (CLEAN[1] - CLEAN[0])).clamp(0, 1)[:, None, None]
+        kept = ramp(change, *CLEAN)[:, None, None]
         return x + kept * (y - x) if worth_doing(kept < 1) else y
 
 

@@ -9,7 +9,19 @@ import numpy as np
 from ..plain import ROUNDING
 from .jit import inline, kernel, task
 from .layout import Array, aligned, to_tiles, weight
-from .simd import FRAMES, LANES, accumulate, broadcast, conj, load, place, store, window, zeros
+from .simd import (
+    FRAMES,
+    LANES,
+    accumulate,
+    assemble,
+    broadcast,
+    conj,
+    load,
+    place,
+    store,
+    window,
+    zeros,
+)
 from .threads import parallel_for
 
 RUNS = 16  # in a stretch
@@ -81,13 +93,17 @@ def _project(k: int, lengths: Array, lags: Array, W: Array, Z: Array, Y: Array) 
 
 @task
 def _covariance(length: int, lags: Array, G: Array, Z: Array, b: int, block: int, R: Array) -> None:
-    """Row i of R gets Σ g x̄ᵢ x̄ⱼ* for j ≤ i. Rows past those of x̄ are of the frame itself."""
+    """Row i of R gets Σ g x̄ᵢ x̄ⱼ* for j ≤ i. Rows past those of x̄ are of the frame itself.
+
+    A tile holds two rows by two columns of R, so each number that is read serves twice.
+    """
     mics, end, size = Z.shape[3], -(-length // FRAMES), R.shape[1]
     x, before = _planes(mics, lags)
     weights = aligned((RUNS, FRAMES, LANES), np.float32)
-    weighted = aligned((1, 2, RUNS * FRAMES, LANES), np.float32)
-    starts = np.full(len(R), before * FRAMES)
-    channels = np.arange(len(R)) % mics
+    weighted = aligned((2, 2, RUNS * FRAMES, LANES), np.float32)
+    sums = aligned(((len(R) + 1) // 2, (size + 1) // 2, 2, FRAMES, LANES), np.float32)
+    starts = np.full(len(R) + 1, before * FRAMES)
+    channels = np.arange(len(R) + 1) % mics
     for n in range(size):
         starts[n] -= lags[n // mics]
     for first in range(0, end, RUNS):
@@ -97,12 +113,25 @@ def _covariance(length: int, lags: Array, G: Array, Z: Array, b: int, block: int
             store(weights, (k,), weight(G, b, first + k, block, 0))
         for t, f in np.ndindex(max((first + runs) * FRAMES - length, 0), LANES):
             weights[runs - 1, FRAMES - 1 - t, f] = 0
-        for i in range(len(R)):
-            for k in range(runs):
-                tile = load(weights, (k,)) * window(x, (channels[i], 0, starts[i] + k * FRAMES))
-                place(weighted, (0, 0, k * FRAMES), tile)
-            for j in range(min(i + 1, size)):
-                accumulate(R, (i, j), _dot(weighted, 0, 0, x, channels[j], starts[j], runs))
+        for i in range(len(sums)):
+            for row in range(2):
+                mic, start = channels[2 * i + row], starts[2 * i + row]
+                for k in range(runs):
+                    tile = load(weights, (k,)) * window(x, (mic, 0, start + k * FRAMES))
+                    place(weighted, (row, 0, k * FRAMES), tile)
+            for j in range(min(i + 1, sums.shape[1])):
+                m, n, s, r = channels[2 * j], channels[2 * j + 1], starts[2 * j], starts[2 * j + 1]
+                total = load(sums, (i, j))
+                for t in range(runs * FRAMES):
+                    top, bottom, left, right = (0, 0, t), (1, 0, t), (m, 0, s + t), (n, 0, r + t)
+                    rows = assemble(weighted, (top, top, bottom, bottom))
+                    total += rows * conj(assemble(x, (left, right, left, right)))
+                store(sums, (i, j), total)
+    for i in range(len(R)):
+        for j in range(min(i + 1, size)):
+            for part in range(2):
+                for f in range(LANES):
+                    R[i, j, part, f] = sums[i // 2, j // 2, part, 2 * (i % 2) + j % 2, f]
 
 
 @inline

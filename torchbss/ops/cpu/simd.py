@@ -75,10 +75,10 @@ class Code:
     def read(self, array: ir.Value, index: ir.Value, size: int, parts: int) -> Parts:
         return [self.builder.load(p, align=4) for p in self.pointers(array, index, size, parts)]
 
-    def planes(self, array: ir.Value, index: ir.Value) -> Parts:
+    def planes(self, array: ir.Value, index: ir.Value, size: int = SIZE) -> Parts:
         """The addresses of a tile's real and imaginary part, which the second axis tells apart."""
         indices = (self.builder.insert_value(index, _INDEX(part), 1) for part in (0, 1))
-        return [self.pointers(array, each, SIZE, 1)[0] for each in indices]
+        return [self.pointers(array, each, size, 1)[0] for each in indices]
 
     def join(self, vectors: Parts) -> ir.Value:
         """A power of two of vectors, end to end."""
@@ -144,6 +144,18 @@ def window(_: Any, array: types.Array, index: Index) -> Any:
         return [code.builder.load(pointer, align=4) for pointer in code.planes(a, i)]
 
     return _lower(COMPLEX, (array, index), body)
+
+
+@intrinsic
+def assemble(_: Any, array: types.Array, indices: Index) -> Any:
+    """A complex tile of single frames from planes, given a (row, 0, frame) for each."""
+
+    def body(code: Code, a: ir.Value, each: ir.Value) -> Parts:
+        frames = (code.planes(a, i, LANES) for i in cgutils.unpack_tuple(code.builder, each))
+        parts = zip(*frames, strict=True)
+        return [code.join([code.builder.load(p, align=4) for p in part]) for part in parts]
+
+    return _lower(COMPLEX, (array, indices), body)
 
 
 @intrinsic

@@ -3,14 +3,11 @@
 A program holds (mic, bin) blocks, with the microphones padded to a power of two, ROOM.
 """
 
-from typing import TypeAlias
-
 import triton
 import triton.language as tl
 
+from .kernels import Tensor
 from .registers import Number, inner, load, store
-
-Tensor: TypeAlias = tl.tensor
 
 
 @triton.jit(do_not_specialize=["spans", "bins"], do_not_specialize_on_alignment=["lr"])

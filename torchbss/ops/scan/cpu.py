@@ -113,7 +113,7 @@ done:
 """
 
 
-class Kernel(NamedTuple):
+class Compiled(NamedTuple):
     work: Callable
     scratch: int  # floats per stream or thread
     table: ctypes.Array
@@ -145,7 +145,7 @@ def run_bins(plan: Plan, count: int, inputs: Sequence[Tensor], outputs: Sequence
 
 
 @cache
-def _kernel(plan: Plan, *widths: int) -> Kernel:
+def _kernel(plan: Plan, *widths: int) -> Compiled:
     """A scan, or given the tensors' widths a function of each bin."""
 
     def build() -> bytes:
@@ -158,7 +158,7 @@ def _kernel(plan: Plan, *widths: int) -> Kernel:
     built = machine.cached(plan.name, build)
     scratch, size = struct.unpack_from("qq", built)
     work = openmp.Work(machine.loaded(built[16 : 16 + size], "work"))
-    return Kernel(work, scratch, ctypes.create_string_buffer(built[16 + size :]))
+    return Compiled(work, scratch, ctypes.create_string_buffer(built[16 + size :]))
 
 
 def _streams(plan: Plan, row: int, scratch: int, _: Sequence[int]) -> tuple[str, int]:

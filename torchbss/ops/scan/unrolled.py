@@ -32,7 +32,7 @@ class Code(NamedTuple):
     table: bytes
 
 
-class Result(NamedTuple):
+class Store(NamedTuple):
     buffer: str
     slot: int
     value: Value
@@ -48,8 +48,8 @@ class Unrolled:
         self.program, self.nodes = program, program.graph.nodes
         self.uniform = program.graph.uniform(program.shared)
         self.old = program.graph.arguments("state", len(program.state))
-        results = [Result("state", *item) for item in program.changed.items()]
-        results += [Result("output", *item) for item in enumerate(program.outputs)]
+        results = [Store("state", *item) for item in program.changed.items()]
+        results += [Store("output", *item) for item in enumerate(program.outputs)]
         self.once = [r for r in results if r.buffer == "state" and self.old[r.slot] in self.uniform]
         self.results = sorted({*results} - {*self.once})
         # Values that a later sweep uses wait in the scratch buffer.
@@ -98,9 +98,9 @@ class Unrolled:
             emit(f"%v{p} = shufflevector {V} %v{p}.1, {V} poison, <{LANES} x i32> zeroinitializer")
             self.names[p] = f"%v{p}"
 
-    def _compute(self, indices: list[Value], results: list[Result]) -> None:
+    def _compute(self, indices: list[Value], results: list[Store]) -> None:
         """Each result is stored as soon as it is known, which frees its register."""
-        waiting: dict[Value, list[Result]] = {}
+        waiting: dict[Value, list[Store]] = {}
         for result in results:
             waiting.setdefault(abs(result.value), []).append(result)
         for index in indices:

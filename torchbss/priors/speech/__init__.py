@@ -21,6 +21,7 @@ from .network import SpeechNetwork
 from .verdict import Verdict
 
 WEIGHTS, CAUSAL_WEIGHTS = (Path(__file__).with_name(f"{n}.npz") for n in ("weights", "causal"))
+FRAME_SECONDS = 0.064  # that the networks were trained on, with a hop of a quarter
 FLOOR, BLEND = 0.01, 0.6  # of the variance in a blind separator, as in `Smoothed`
 
 
@@ -100,7 +101,7 @@ class Speech(nn.Module):
             pooled = [bands.pool(power) for power in powers]
             power = torch.stack(pooled + [torch.zeros_like(pooled[0])] * (3 - len(powers)), 1)
             if self.causal:
-                return Verdict(self.network_for(like).whole(power, lengths, mics), bands)
+                return Verdict(self.network_for(like).whole(power, mics), bands)
             network = self.network or _shipped(False, like.dtype, like.device)
             if network.gain.weight.dtype != like.dtype:
                 weights = {name: p.to(like.dtype) for name, p in network.named_parameters()}

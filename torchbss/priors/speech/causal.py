@@ -24,6 +24,7 @@ from .network import (
     NEIGHBOURS,
     QUIET,
     WIDTH,
+    Layers,
     Logits,
     SpeechNetwork,
 )
@@ -52,15 +53,9 @@ class Past(NamedTuple):
         return cls(*(like.new_zeros(len(like), *size) for size in (logs, levels, steps, context)))
 
 
-class CausalNetwork(nn.Module):
+class CausalNetwork(Layers):
     def __init__(self) -> None:
-        super().__init__()
-        self.frames, self.means = nn.Linear(3 * BANDS, WIDTH), nn.Linear(2 * BANDS + 2, WIDTH)
-        self.blocks = nn.ModuleList(map(CausalBlock, DILATIONS))
-        self.context = nn.Linear(WIDTH, (CONTEXT + 2) * BANDS)
-        self.shared = nn.Linear(len(NEAR) + CONTEXT + 1, WIDER)
-        self.gain, self.filters = nn.Linear(WIDER, 3), nn.Linear(WIDER, 4)
-        self.loading, self.facts = nn.Linear(WIDTH, 3 * BANDS), nn.Linear(WIDTH, 2)
+        super().__init__(CausalBlock, CONTEXT + 2, (len(NEAR) + CONTEXT + 1, WIDER, 3))
         self.frozen: list | None = None
 
     def freeze(self) -> None:
@@ -94,7 +89,7 @@ class CausalNetwork(nn.Module):
                 weight = pad(weight, (0, WIDER - HIDDEN))
             own[name][: HIDDEN if name.startswith("shared") else None] = weight
 
-    def whole(self, power: Tensor, lengths: Tensor, mics: Tensor) -> Logits:
+    def whole(self, power: Tensor, mics: Tensor) -> Logits:
         """A recording with no padding, as `SpeechNetwork` takes it."""
         power = pad(power.transpose(1, 2), (0, 0, 0, 0, 0, SETTLED))
         found, past = self(power, mics, Past.fresh(power), 0)

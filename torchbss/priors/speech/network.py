@@ -4,12 +4,15 @@ A trunk reads whole spectra, two frames at a time, and looks a second to either 
 network, shared by all bands, then joins what the trunk says to the detail of each band and frame.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, layer_norm, pad, silu
 
+from ..._util.cache import fitting
+from ..._util.eager import tracing
 from ...linalg import inverse
 from ...ops import valid
 from .bands import BANDS
@@ -35,15 +38,31 @@ class Logits(NamedTuple):
     quick: Tensor | None = None  # (batch, 2, frame, band): a causal network's earlier gains
 
 
-class SpeechNetwork(nn.Module):
-    def __init__(self) -> None:
+class Layers(nn.Module):
+    """Those of the batch network and of the causal one.
+
+    Args:
+        block: Makes a block of the trunk from its dilation.
+        context: The values per band that the trunk gives.
+        shared: The inputs, the width and the gains of the shared network.
+    """
+
+    def __init__(
+        self, block: Callable[[int], nn.Module], context: int, shared: tuple[int, int, int]
+    ) -> None:
         super().__init__()
+        inputs, hidden, gains = shared
         self.frames, self.means = nn.Linear(3 * BANDS, WIDTH), nn.Linear(2 * BANDS + 2, WIDTH)
-        self.blocks = nn.ModuleList(map(Block, DILATIONS))
-        self.context = nn.Linear(WIDTH, CONTEXT * BANDS)
-        self.shared = nn.Linear(len(NEIGHBOURS) + CONTEXT, HIDDEN)
-        self.gain, self.filters = nn.Linear(HIDDEN, 1), nn.Linear(HIDDEN, 4)
+        self.blocks = nn.ModuleList(map(block, DILATIONS))
+        self.context = nn.Linear(WIDTH, context * BANDS)
+        self.shared = nn.Linear(inputs, hidden)
+        self.gain, self.filters = nn.Linear(hidden, gains), nn.Linear(hidden, 4)
         self.loading, self.facts = nn.Linear(WIDTH, 3 * BANDS), nn.Linear(WIDTH, 2)
+
+
+class SpeechNetwork(Layers):
+    def __init__(self) -> None:
+        super().__init__(GatedBlock, CONTEXT, (len(NEIGHBOURS) + CONTEXT, HIDDEN, 1))
         for parameter in (*self.filters.parameters(), *self.loading.parameters()):
             nn.init.zeros_(parameter)
 
@@ -72,11 +91,7 @@ class SpeechNetwork(nn.Module):
         near = [
             padded[:, s, None, 4 + t :, 1 + f :][..., :frames, :BANDS] for s, t, f in NEIGHBOURS
         ]
-        own, shared = self.shared.weight.expand(batch, -1, -1).split(len(near), 2)
-        hidden = torch.baddbmm(self.shared.bias[:, None], own, torch.cat(near, 1).flatten(2))
-        hidden = hidden.baddbmm_(shared, context.flatten(2)).relu_()
-        weight = torch.cat([self.gain.weight, self.filters.weight]).expand(batch, -1, -1)
-        found = (weight @ hidden).view(batch, -1, frames, BANDS)
+        found = self._each_band([*near, context])
         whole = (share @ h)[:, 0]
         return Logits(
             found[:, 0] + self.gain.bias + context[:, 0],
@@ -85,8 +100,23 @@ class SpeechNetwork(nn.Module):
             self.facts(whole),
         )
 
+    def _each_band(self, inputs: list[Tensor]) -> Tensor:
+        """The shared network, on inputs (batch, any, frame, band), but for its last bias."""
+        like, heads = inputs[0], torch.cat([self.gain.weight, self.filters.weight])
+        first, last = (w.expand(like.shape[0], -1, -1) for w in (self.shared.weight, heads))
 
-class Block(nn.Module):
+        def run(parts: Sequence[Tensor]) -> Tensor:
+            hidden = (first @ torch.cat([*parts], 1).flatten(2)).add_(self.shared.bias[:, None])
+            return (last @ hidden.relu_()).unflatten(2, (-1, BANDS))
+
+        if not like.is_cpu or tracing():
+            return run(inputs)
+        frames = fitting(like, like.shape[0] * HIDDEN * BANDS * like.itemsize, least=16)
+        pieces = zip(*(part.split(frames, 2) for part in inputs), strict=True)
+        return torch.cat([*map(run, pieces)], 2)
+
+
+class GatedBlock(nn.Module):
     """A dilated mix over time, the mean over time, and a gated linear layer."""
 
     def __init__(self, dilation: int) -> None:

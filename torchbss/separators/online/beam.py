@@ -28,7 +28,7 @@ class Beam(NamedTuple):
     others: Tensor  # rows that give all but the reference, in white form
     whiten: Tensor  # rows that whiten the noise
     direction: Tensor  # the talker's there, as a unit row
-    clean: Tensor  # (batch, 1, 1, 1), from zero to one: how far the microphone is left alone
+    restraint: Tensor  # (batch, 1, 1, 1), from zero to one: how far the post-filter is given up
 
 
 class White(NamedTuple):
@@ -84,6 +84,7 @@ def solve(
     loading: Tensor,
     evidence: Tensor,
     clean: Tensor,
+    restraint: Tensor,
 ) -> Beam:
     """From the packed sums V of the noise and the talker, after the prediction P = [I, −G].
 
@@ -91,6 +92,7 @@ def solve(
         reference: A row that selects that microphone, (batch, 1, 1, mic).
         loading: The factor on the usual one, over the number of frames; (batch, freq).
         evidence: Frames of speech, (batch, freq). The filter would cancel what it has not heard.
+        clean: From zero to one, how far the microphone is left alone, (batch,).
     """
     D, mics = white.whiten, V.shape[-1]
     V, hiss, image = _on_white(D, V, white.covariance, white.colour, reference)
@@ -102,12 +104,12 @@ def solve(
     # The prior hears what is rejected per channel, at the level of the reference.
     level = (diagonal(white.covariance) * reference[:, 0]).sum(2).mean(1) / (mics - 1)
     trust = (evidence.square() / (evidence.square() + TRUSTED**2))[..., None, None]
-    trust = trust * (1 - (clean := clean.view(-1, 1, 1, 1)))
+    trust = trust * (1 - clean.view(-1, 1, 1, 1))
     scale = (level + EMPTY).sqrt().view(-1, 1, 1, 1)
     rows, others, whiten, direction = _on_microphones(D, w, a, v, Q, scale, trust)
     rows = (rows @ P).permute(0, 2, 3, 1).unflatten(2, (-1, mics)).contiguous()
     rows[:, 0, 0] += (trust * reference)[:, :, 0].mT
-    return Beam(rows, others, whiten, unit(direction), clean)
+    return Beam(rows, others, whiten, unit(direction), restraint.view(-1, 1, 1, 1))
 
 
 @each_bin

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-from ...linalg import TINY
+from ...linalg import TINY, ramp
 
 REMEMBERED = 12  # blocks in which a wake word may lie when its times are given
 FIT_MEMORY = 24.0  # blocks of speech
@@ -21,6 +21,8 @@ SURE = 0.06  # A block that holds this much speech, by `attend`'s measure, tells
 # Shares of the usual fit.
 MOVED = 0.1, 0.5  # under which speech is surely, and perhaps, from another place
 OURS = 0.3, 0.8  # over which it is perhaps, and surely, the cued talker's
+# The usual fit itself, from that of a talker who walks to that of one who stays put.
+STILL = 0.15, 0.35
 
 
 class Aim(NamedTuple):
@@ -85,17 +87,23 @@ def attend(
     near = avg_pool1d(torch.stack([fit, weight], 1), SPREAD, 1, SPREAD // 2)
     usual = (focus.fits + FIRST_FIT * focus.locked) / (focus.weight + focus.locked + TINY)
     usual = usual.maximum(FIRST_FIT * focus.locked / 2).clamp_min(TINY)
-    gate = _ramp(near[:, 0] / (near[:, 1] + TINY) / usual[:, None], OURS)
+    gate = ramp(near[:, 0] / (near[:, 1] + TINY) / usual[:, None], *OURS)
     gate = gate.maximum(torch.maximum(said, 1 - focus.locked)[:, None])
     passed = (gate * weight).sum(1)
     whole, ours = (gate * fit).sum(1) / (passed + TINY), speaks * passed / (weight.sum(1) + TINY)
 
     is_known = (focus.weight > 1) & (focus.fits > 0)
-    elsewhere = (1 - _ramp(whole / usual, MOVED)) * is_known * (1 - focus.locked)
+    elsewhere = (1 - ramp(whole / usual, *MOVED)) * is_known * (1 - focus.locked)
     sure, keep = (sure / SURE).clamp_max(1), 1 - ours / FIT_MEMORY
     sums = keep * focus.fits + ours * whole, keep * focus.weight + ours
     doubt = focus.doubt.lerp(elsewhere, sure)
     return gate, ours, Focus(*sums, doubt, sure * elsewhere, focus.locked)
+
+
+def unrest(focus: Focus) -> Tensor:
+    """From zero to one, how far the filter lags behind the talker, (batch,)."""
+    walks = 1 - ramp(focus.fits / (focus.weight + TINY), *STILL)
+    return focus.doubt.maximum(walks * focus.weight.clamp_max(1) * (1 - focus.locked))
 
 
 def wake(
@@ -121,7 +129,3 @@ def locked_on(focus: Focus, items: Tensor) -> Focus:
     """For a new talker, in the `items` that are one."""
     cleared = Focus(*(value * (1 - items) for value in focus))
     return cleared._replace(locked=cleared.locked + items)
-
-
-def _ramp(value: Tensor, edges: tuple[float, float]) -> Tensor:
-    return ((value - edges[0]) / (edges[1] - edges[0])).clamp(0, 1)

@@ -15,12 +15,16 @@ from ..speech import ridges
 from . import beam, focus
 from .beam import Beam, White
 from .focus import Aim, Focus, Lately
-from .weighing import BLOCK, RECENT, Block, Levels, Weights, evened, weigh
+from .weighing import BLOCK, RECENT, Block, Spectra, Weights, evened, weigh
 
 MEMORY = 32.0  # blocks, of the prediction and the noise
 TALKER_MEMORY = 6.0  # blocks of the talker's speech
 # By the prediction, the noise and the talker, for a block of speech from another place.
 FORGOTTEN = 0.6, 0.6, 0.95
+# At full `focus.unrest`, a filter is out of date as soon as it is solved, and so must be mild.
+HASTE = 2.0  # The talker's past fades so much faster again.
+CAUTION = 30.0  # the factor on the loading
+RESTRAINT = 0.6  # the share of the post-filter that is given up
 LEAST_GATE = 0.03  # A rival's frames are noise, with up to one over this times the weight.
 RIVAL = 3.0  # the weight of the speech before a wake word, relative to that of the noise
 STEERED = 200.0  # frames of speech that a cue's direction counts for
@@ -35,7 +39,7 @@ class Prediction(NamedTuple):
 
 
 class Sums(NamedTuple):
-    levels: Levels
+    levels: Spectra
     prediction: Prediction
     noise: Tensor  # (batch, freq, mic, mic), packed, after the prediction
     frames: Tensor  # (batch,) how many that holds
@@ -73,7 +77,7 @@ def fresh(X: Tensor) -> Knowledge:
     stacked = zeros(*recursive.sums_shape(bins, mics, beam.taps_for(mics)))
     prediction = Prediction(stacked, zeros(bins, 2, mics, mics), zeros())
     spatial = zeros(bins, mics, mics), zeros(), zeros(bins, mics, mics), zeros(bins)
-    sums = Sums(Levels(zeros(RECENT, 5, bins), zeros(1, bins)), prediction, *spatial)
+    sums = Sums(Spectra(zeros(RECENT, 5, bins), zeros(1, bins)), prediction, *spatial)
     return Knowledge(sums, *focus.fresh(X.real, bins, mics), beam.fresh(X))
 
 
@@ -119,7 +123,8 @@ def finish(work: Work, known: Knowledge, aim: Aim) -> Knowledge:
     keep = kept * (1 - FORGOTTEN[1] * seen.moved)
     noise = _added(sums.noise, keep, new[:, :, 0])
     count = _added(sums.frames, keep, BLOCK * found.sounding)
-    keep = (1 - ours / TALKER_MEMORY) * (1 - FORGOTTEN[2] * seen.moved)
+    unrest = focus.unrest(seen)
+    keep = (1 - ours * (1 + HASTE * unrest) / TALKER_MEMORY) * (1 - FORGOTTEN[2] * seen.moved)
     talker = _added(sums.talker, keep, new[:, :, 1])
     evidence = _added(sums.evidence, keep, (found.amount * gate).sum(1))
 
@@ -135,8 +140,9 @@ def finish(work: Work, known: Knowledge, aim: Aim) -> Knowledge:
     steered = STEERED * _trace(white.covariance) * pack_hermitian(steering @ steering.mH)
     V = torch.stack([noise, _added(lately.word, seen.locked, talker + steered)], 2)
     trusted = evidence * ((1 - seen.doubt) * (work.mics > 1))[:, None]
-    loading = work.loading * inverse(count)[:, None]
-    solved = beam.solve(white, V, P, work.reference, loading, trusted, found.clean)
+    loading = work.loading * (inverse(count) * CAUTION**unrest)[:, None]
+    restraint = 1 - (1 - found.clean) * (1 - RESTRAINT * unrest)
+    solved = beam.solve(white, V, P, work.reference, loading, trusted, found.clean, restraint)
     sums = sums._replace(noise=noise, frames=count, talker=talker, evidence=evidence)
     return Knowledge(sums, seen, lately, solved)
 

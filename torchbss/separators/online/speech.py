@@ -18,7 +18,7 @@ from ..._util.eager import without_autocast
 from ..._util.trees import map_tensors
 from ...cues import Cue
 from ...linalg import abs2
-from ...priors.speech import Speech
+from ...priors.speech import FRAME_SECONDS, Speech
 from ...priors.speech.bands import Bands, bands_for
 from ...priors.speech.causal import AHEAD, SETTLED
 from ...priors.speech.network import Logits
@@ -34,7 +34,6 @@ from .speech_state import Pending, SpeechState, Wiring, aimed, fresh, without
 from .state import check_fits, check_state
 from .weighing import BLOCK, Block
 
-FRAME_SECONDS = 0.064
 STAGES = 3  # of `refit`
 
 
@@ -119,7 +118,7 @@ class OnlineSpeechExtractor(Adaptive):
         if lead:
             other, reach = (new[:, :, 2:3], AHEAD) if lead > 0 else (new[:, :, :1], -SETTLED)
             gain = gain.lerp(other, min(lead / reach, 1))
-        depth = (state.known.beam.clean - 1) * (1 - self.least_gain)
+        depth = (state.known.beam.restraint - 1) * (1 - self.least_gain)
         gain = bands.spread((-gain).sigmoid() * depth + 1)
         if lead is None:
             result = gain * y

@@ -21,7 +21,7 @@ from .beam import Beam, White
 from .focus import REMEMBERED, Aim, Focus, Lately
 from .refit import Knowledge, Prediction, Sums, Work
 from .state import FORMAT, Streams, loadable, zeroed
-from .weighing import BLOCK, Levels, Weights
+from .weighing import BLOCK, Spectra, Weights
 
 
 class Pending(NamedTuple):
@@ -105,5 +105,5 @@ def without(items: Tensor, values: Tensor) -> Tensor:
     return values * ~items.view(-1, *[1] * (values.ndim - 1))
 
 
-loadable(Aim, Beam, Focus, Knowledge, Lately, Levels, Past, Pending, Prediction)
+loadable(Aim, Beam, Focus, Knowledge, Lately, Spectra, Past, Pending, Prediction)
 loadable(SpeechState, Sums, Weights, White, Wiring, Work)

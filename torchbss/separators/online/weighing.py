@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...linalg import TINY, abs2, inverse, inverse_root
+from ...linalg import TINY, abs2, inverse, inverse_root, ramp
 from ...priors.speech.verdict import FAINT, Verdict
 from .focus import Focus
 
@@ -49,12 +49,12 @@ class Weights(NamedTuple):
     pace: Tensor  # how much the prediction learns and forgets; little in a pause
 
 
-class Levels(NamedTuple):
+class Spectra(NamedTuple):
     powers: Tensor  # (batch, RECENT, 5, freq), of each block, as `weigh` lists them
     held: Tensor  # (batch, 1, freq): the talker's when they last spoke
 
 
-def weigh(block: Block, earlier: Levels, focus: Focus) -> tuple[Weights, Levels]:
+def weigh(block: Block, earlier: Spectra, focus: Focus) -> tuple[Weights, Spectra]:
     verdict, plain, each = block.verdict, block.plain, abs2(block.X[..., -BLOCK:])
     energy = each.sum(2).mT / block.mics.clamp_min(1).view(-1, 1, 1)
     gain, plain_gain = verdict.gain(), plain.gain()
@@ -94,10 +94,10 @@ def weigh(block: Block, earlier: Levels, focus: Focus) -> tuple[Weights, Levels]
         sounding=sounding[:, -1],
         speaks=speaks,
         sure=speaks * (sounding.sum(1) > RECENT / 2),
-        clean=((CLEAN[1] - decibels) / (CLEAN[1] - CLEAN[0])).clamp(0, 1) * (1 - focus.locked),
+        clean=ramp(decibels, CLEAN[1], CLEAN[0]) * (1 - focus.locked),
         pace=pace * sounding[:, -1],
     )
-    return weights, Levels(powers, earlier.held.lerp(own, speaks.view(-1, 1, 1).square()))
+    return weights, Spectra(powers, earlier.held.lerp(own, speaks.view(-1, 1, 1).square()))
 
 
 def _amplitude_ratio(power: Tensor, other: Tensor) -> Tensor:

@@ -1,0 +1,39 @@
+"""The constant separating vector (CSV) model, for a talker who moves.
+
+J. Janský, Z. Koldovský, J. Málek, T. Kounovský and J. Čmejla, "Auxiliary function-based algorithm
+for blind extraction of a moving speaker", 2022. The mixing vector differs in each block b of
+frames, and one filter w serves all blocks. For the prior's weight g, the contrast of a bin is
+
+    Σ_b log(wᴴV_b w / wᴴC_b w)        V_b = mean_b(g x xᴴ)        C_b = mean_b(x xᴴ)
+
+Its gradient is that of the static model with V = Σ_b V_b / wᴴV_b w and C = Σ_b C_b / wᴴC_b w.
+So the model only changes the weights of the frames.
+"""
+
+import torch
+from torch import Tensor
+
+from ..functional.filters import block_lengths, joined_blocks, split_blocks
+from ..linalg import inverse
+from ..priors.weighting import Weighting, paired
+
+SHRINKAGE = 0.1  # of each block's wᴴV_b w towards the mean, so that a pause cannot outweigh speech
+
+
+def by_block(weighting: Weighting, v: Tensor, block: int, *static: Tensor) -> Tensor:
+    """The weights of V and of C for a filter v on the white data, (batch, freq, 2, frame).
+
+    `static` are those of the static model, if they are not the prior's and one.
+    """
+    frames = weighting.frames
+    power = frames.power(v, pooled=False)
+    if not static:
+        weight = weighting.weigh(power.sum(1, keepdim=True) if weighting.pooled else power)
+        static = weight, torch.ones_like(weight)
+    rows = split_blocks(paired(*static), block)
+    sums = (split_blocks(power, block) * rows).sum(3, keepdim=True).unflatten(0, (len(power), -1))
+    counts = block_lengths(frames.lengths, power.shape[3], block).clamp_min(1)
+    usual = sums.sum(1, keepdim=True) * frames.inverse_length.real[:, None]
+    relative = sums / counts[..., None, None, None] * inverse(usual)
+    scale = (1 + SHRINKAGE) / (relative + SHRINKAGE)
+    return joined_blocks(scale.flatten(0, 1) * rows, power)
