@@ -8,6 +8,9 @@ defaults:
   - dereverb: null
   - _self_
   - array: null # sets cue.mics
+  - override hydra/job_logging: warnings
+  - override hydra/help: null # --help is ours, and reading these would slow every start.
+  - override hydra/hydra_help: null
 
 checkpoint: null # a trained front end, in the place of those groups
 
@@ -24,3 +27,9 @@ cue: # whom to put first
   segments: null # when the talker speaks, in seconds, [[start, end], ...]
 
 device: auto # the GPU if there is one; or cpu, cuda:1, ...
+
+hydra:
+  run:
+    dir: "" # A run leaves no record of Hydra's unless it is given a folder.
+  sweep:
+    dir: "" # --out for train and demo, and otherwise multirun/DATE/TIME

@@ -1,11 +1,9 @@
 defaults:
   - model
+  - recogniser: null
   - loss: sdr
   - _self_
-  - recogniser: null
-  - recipe: null # speech_mono, speech and speech_causal train the speech prior, in this order
-  - override separator: five
-  - override prior: neural
+  - recipe: none # speech_mono, speech and speech_causal train the speech prior, in this order
 
 seed: 0
 sample_rate: 16000 # All audio is brought to it.

@@ -8,9 +8,10 @@ import pytest
 import soundfile
 import torch
 from common import TinyRecogniser, assert_close, run, talkers
+from sequence_models import save_whisper
 
 from torchbss import FrontEnd
-from torchbss.asr import Recogniser, word_errors
+from torchbss.asr import Recogniser, Whisper, word_errors
 from torchbss.baselines import delay_and_sum
 from torchbss.cues import Direction
 from torchbss.data.scenes import demo_scene
@@ -125,3 +126,13 @@ def test_delay_and_sum_aligns(direction):
     source = torch.randn(16000)
     summed, *_ = delay_and_sum(torch.stack([source, source.roll(16)])[None], 16000, direction)
     assert_close(summed[0, 0], source, 0.05)
+
+
+def test_whisper_is_scored_after_its_own_normaliser(scenes, capsys):
+    Path("said").write_text("0_loud Twenty one kettles\n")
+    options = "recogniser=whisper", f"recogniser.model.name={save_whisper('tiny')}"
+    lines, _ = report(capsys, "mix/0_loud.wav", "--text", "said", *options)
+    ours, whisper = lines["0_loud"]["front_end"], Whisper("tiny")
+    assert [ours["heard"]] == whisper.transcribe(FrontEnd()(scenes["0_loud"].sum(0)[None])[0])
+    assert ours["words"] == 2
+    assert ours["errors"] == word_errors(ours["heard"], "21 kettles", whisper.normalise)[0]

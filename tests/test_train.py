@@ -11,6 +11,7 @@ import soundfile
 import torch
 import yaml
 from common import assert_close, command, run, talkers
+from sequence_models import save_whisper
 
 import torchbss
 from torchbss.app.train.module import Training
@@ -154,6 +155,33 @@ def test_ctc_falls_through_a_frozen_recogniser(recorded, capsys, data):
     assert not any("recogniser" in name for name in torch.load("run/last.ckpt")["state_dict"])
 
 
+@pytest.mark.parametrize("model", ["whisper", "custom"])
+def test_a_sequence_models_own_loss_falls(recorded, capsys, model):
+    own = {"whisper": f"name={save_whisper('tiny')}", "custom": "_target_=sequence_models.Quiet"}
+    options = f"--mixtures mix.jsonl loss=asr recogniser={model} recogniser.model.{own[model]}"
+    train(capsys, options, NETWORK, "data.held_out=0 trainer.max_epochs=1")
+    assert logged("val_asr")[-1] < logged("val_asr")[0]
+    assert model == "whisper" or logged("val_wer") == [50, 50]
+
+
+def test_whisper_refuses_a_long_utterance_before_the_run(here, capsys):
+    options = f"loss=asr recogniser=whisper recogniser.model.name={save_whisper('tiny')}"
+    status, printed = run(capsys, "train", "data.seconds=3", *options.split())
+    assert status == 1
+    assert "synthetic_background: Whisper's loss takes up to 2 s" in printed
+    assert not Path("torchbss-train").exists()
+
+
+def test_a_run_from_before_loss_asr_resumes(here, capsys):
+    train(capsys, NETWORK, "data.scenes=1 data.validation_scenes=1 trainer.max_epochs=1")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    del config["loss"]["asr"], config["separator"]["block"]
+    config["separator"]["background"] = "varying"
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    train(capsys, NETWORK, "data.scenes=1 data.validation_scenes=1")
+    assert torch.load("run/last.ckpt")["global_step"] == 2
+
+
 def test_a_recogniser_trains_along(recorded, capsys):
     options = "--mixtures mix.jsonl loss=ctc recogniser.frozen=false recogniser_lr=0.1"
     train(capsys, options, NETWORK, TINY, "trainer.precision=bf16-mixed")
@@ -194,6 +222,8 @@ def test_a_sweep(here, capsys, monkeypatch):
         (f"loss=ctc {TINY} recogniser.frozen=false", "only a frozen recogniser"),
         (f"--mixtures mix.jsonl loss=ctc {TINY} recogniser.tokens=_abc", "no token for ['t']"),
         ("loss.ctc=1", "needs a recogniser"),
+        ("loss=asr", "needs a recogniser"),
+        ("loss=ctc recogniser=custom recogniser.model._target_=sequence_models.Quiet", "loss=asr"),
         ("--mixtures mix --speech a", "either mixtures"),
         (f"--mixtures mix --references {SPEECH}", "has no 0"),
         ("--speech nowhere", "cannot read nowhere"),

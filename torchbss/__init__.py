@@ -14,7 +14,7 @@ import_with_torch(f"{__name__}.api")
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("__all__", "load", "save") or name[:1].isupper():
+    if name in ("__all__", "enhance", "load", "save") or name[:1].isupper():
         return getattr(import_module(".api", __name__), name)
     if name.isidentifier() and name[0] != "_" and find_spec(f"{__name__}.{name}"):
         return import_module(f".{name}", __name__)

@@ -3,6 +3,7 @@
 from . import cues, functional, losses, metrics, objectives, ops, optim, priors, rules, stages
 from .checkpoints import load, save
 from .cues import Turn
+from .integrations.arrays import enhance
 from .pipeline import (
     BlockwiseFrontEnd,
     FrontEnd,
@@ -65,6 +66,7 @@ __all__ = [
     "StreamingFrontEnd",
     "Turn",
     "cues",
+    "enhance",
     "functional",
     "load",
     "losses",

@@ -1,5 +1,9 @@
 # @package _global_
 # The first part of training the speech prior: single microphones, which cost least.
+defaults:
+  - override /separator: speech
+  - override /prior: speech
+
 recipe: # Each batch draws from these.
   mics: [1]
   seconds: [1.0, 2.7, 2.7, 3.3, 4.6]

@@ -1,4 +1,5 @@
-# A module of your own, from (wave, lengths) to (logits, lengths).
+# A module of your own. A CTC model goes from (wave, lengths) to (logits, lengths), and has tokens.
+# Any other has no tokens, but the methods loss(wave, lengths, texts) and transcribe(wave, lengths).
 model:
   _target_: ???
 tokens: null # by default model.tokens

@@ -1,6 +1,7 @@
 _target_: torchbss.OGIVE
 n_iter: 100
 tol: null
+block: null # for a talker who moves, the frames in about half a second: 64
 step_size: null # one that suits the variant
 learn_steps: false # whether training gives each iteration its own
 reference: null # the first good microphone

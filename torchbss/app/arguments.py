@@ -34,19 +34,22 @@ MEETINGS = """\
   a meeting        meeting.talkers=4 (by default counted), meeting.corpus=kaldi or lhotse
 """
 SCORING = """\
-  scoring          recogniser=none (no WER), recogniser.model.name=..., talkers=2, worst=10
+  scoring          recogniser=whisper, recogniser=none (no WER), recogniser.model.name=...,
+                   talkers=2, worst=10
 """
 TRAINING = """\
   what to learn    prior=neural (default), or prior=student_t prior.learn=true
                    separator.learn_steps=true, for ogive and ngiva
                    separator=speech prior=speech prior.learn=true, to tune the shipped weights
   recipe=          speech_mono, speech, then speech_causal: how the shipped weights were trained
-  loss=            sdr (default), ctc; or both, with loss.ctc=1 recogniser=wav2vec2
+  loss=            sdr (default), or asr with recogniser=whisper or wav2vec2; both with loss.asr=1
   the run          seed=1 optimizer.lr=1e-3 data.batch_size=8 data.workers=4 trainer.max_epochs=20
                    trainer.devices=4 trainer.num_nodes=2
 
 With no data it trains briefly on the bundled speech. The same command resumes a run.
 """
+FOLDERS = {"demo": "torchbss-demo", "train": "torchbss-train"}  # their default --out
+PATHS = {"input": "IN", "output": "OUT"}
 COMMANDS = {
     "demo": ("simulate a noisy six-microphone scene and enhance it", ""),
     "enhance": ("extract the talker from a multichannel recording, a corpus or a pipe", FILES),
@@ -90,6 +93,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
                 type=Path,
                 help="speaker turns, for one output each: RTTM, STM or Lhotse supervisions",
             )
+            _page(command)
         if add in (_enhance, _separate, _evaluate):
             command.add_argument(
                 "--channel-pattern",
@@ -97,25 +101,66 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
                 help="how a folder's files for one channel each are named, as {name}_m{channel}; "
                 "or none",
             )
-        command.add_argument("overrides", nargs="*", metavar="key=value", default=[])
-    if argv and argv[0] in commands:  # Subparsers cannot take options between the overrides.
-        return commands[argv[0]].parse_intermixed_args(
-            argv[1:], argparse.Namespace(command=argv[0])
-        )
-    return top.parse_args(argv)
+        _hydra(command)
+    if not argv or argv[0] not in commands:
+        return top.parse_args(argv)
+    # Subparsers cannot take options between the overrides.
+    command = commands[argv[0]]
+    args = command.parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+    paths = [key for key in PATHS if key in args]
+    words = [str(word) for key in paths if (word := getattr(args, key)) is not None]
+    if args.cfg or args.info:  # These need no paths, so the first words may be overrides.
+        if all("=" in word or word.startswith("~") for word in words):
+            vars(args).update(dict.fromkeys(paths), overrides=words + args.overrides)
+    elif absent := [PATHS[key] for key in paths[len(words) :]]:
+        command.error(f"the following arguments are required: {', '.join(absent)}")
+    if (args.resolve or args.package) and not args.cfg:
+        command.error("--resolve and --package go with --cfg")
+    if getattr(args, "worst", None) is not None and args.html is None:
+        command.error("--worst goes with --html")
+    return args
+
+
+def _hydra(command: Parser) -> None:
+    """Hydra's own options, by its names."""
+    command.add_argument("overrides", nargs="*", metavar="key=value", default=[])
+    group = command.add_argument_group("Hydra")
+    add = group.add_argument
+    add("--config-dir", "-cd", type=Path, metavar="FOLDER", help="of config files of your own")
+    add("--config-name", "-cn", metavar="NAME", help="the file to start from, without .yaml")
+    choose = group.add_mutually_exclusive_group().add_argument
+    choose("--multirun", "-m", action="store_true", help="run a job for each value, as in key=1,2")
+    choose(
+        "--cfg",
+        "-c",
+        choices=("job", "hydra", "all"),
+        help="print the settings, and run nothing",
+    )
+    choose(
+        "--info",
+        "-i",
+        nargs="?",
+        const="all",
+        choices=("all", "config", "defaults", "defaults-tree", "plugins", "searchpath"),
+        help="print how the settings are composed, and run nothing",
+    )
+    add("--resolve", action="store_true", help="with --cfg, fill in interpolations")
+    add("--package", "-p", metavar="KEY", help="with --cfg, print only this part")
+    add("--job", type=Path, help=argparse.SUPPRESS)  # see `sweeps.Job`
 
 
 def _demo(command: Parser) -> None:
-    command.add_argument(
-        "--out", type=Path, default="torchbss-demo", help="the folder to write (%(default)s)"
-    )
+    command.add_argument("--out", type=Path, help=f"the folder to write ({FOLDERS['demo']})")
+
+
+def _path(command: Parser, key: str, text: str, kind: type = str) -> None:
+    """`parse` requires it, unless the command is only to print its settings."""
+    command.add_argument(key, metavar=PATHS[key], type=kind, help=text).required = False
 
 
 def _enhance(command: Parser) -> None:
-    command.add_argument("input", metavar="IN", help="a recording or a corpus; - for a pipe")
-    command.add_argument(
-        "output", metavar="OUT", help="a .wav or .flac file; for a corpus, a folder; or -"
-    )
+    _path(command, "input", "a recording or a corpus; - for a pipe")
+    _path(command, "output", "a .wav or .flac file; for a corpus, a folder; or -")
     command.add_argument(
         "--target", type=Path, help="the talker's share of IN, for preconditioner=oracle"
     )
@@ -123,9 +168,15 @@ def _enhance(command: Parser) -> None:
 
 
 def _separate(command: Parser) -> None:
-    command.add_argument("input", metavar="IN", help="a recording or a corpus; - for a pipe")
-    command.add_argument("output", metavar="OUT_DIR", help="a folder to write to; - for a pipe")
+    _path(command, "input", "a recording or a corpus; - for a pipe")
+    _path(command, "output", "a folder to write to; - for a pipe")
     _raw(command)
+
+
+def _page(command: Parser) -> None:
+    page = command.add_argument_group("to see what happened")
+    page.add_argument("--html", type=Path, metavar="PAGE", help="also write this web page")
+    page.add_argument("--worst", type=int, metavar="N", help="a corpus's utterances on it (10)")
 
 
 def _raw(command: Parser) -> None:
@@ -136,9 +187,7 @@ def _raw(command: Parser) -> None:
 
 
 def _evaluate(command: Parser) -> None:
-    command.add_argument(
-        "input", metavar="IN", type=Path, help="a corpus, or a folder of .npz scenes"
-    )
+    _path(command, "input", "a corpus, or a folder of .npz scenes", Path)
     command.add_argument(
         "--references",
         type=Path,
@@ -161,9 +210,7 @@ def _evaluate(command: Parser) -> None:
 
 
 def _train(command: Parser) -> None:
-    command.add_argument(
-        "--out", type=Path, default="torchbss-train", help="the run's folder (%(default)s)"
-    )
+    command.add_argument("--out", type=Path, help=f"the run's folder ({FOLDERS['train']})")
     for name, text in {
         "speech": "talkers to simulate scenes with",
         "noise": "noises for those scenes",
@@ -173,6 +220,3 @@ def _train(command: Parser) -> None:
         command.add_argument(
             f"--{name}", dest=f"data.{name}", action="append", metavar="CORPUS", help=text
         )
-    command.add_argument(
-        "-m", "--multirun", action="store_true", help="sweep over values, as in seed=0,1"
-    )

@@ -1,23 +1,16 @@
-"""From Hydra overrides to objects, with mistakes explained in one line."""
+"""From a command's settings to its objects."""
 
 import hashlib
-import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from inspect import signature
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 import torch
-from hydra import compose, initialize_config_dir
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.utils import get_class, instantiate
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from .. import checkpoints
 from .._util.checks import check_count
@@ -27,18 +20,10 @@ from ..pipeline.meeting import ANY_TURNS
 from ..priors import Speech
 from ..separators import Adaptive, OnlineSpeechExtractor, Separator, SpeechExtractor
 from . import cues
+from .composition import Composer, explained, resolved
+from .overrides import DECIDED, GROUPS, from_words
 
-# Inside the package once installed, beside it in a checkout.
-_PACKAGE = Path(__file__).resolve().parent.parent
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
-
-MODEL = re.compile(r"[+~]*(separator|prior|preconditioner|rule|dereverb|front_end)\b")
-CHANGE = re.compile(r"\+*(?:separator|front_end)\.((?!prior=|rule=|dereverb=|separator=)\w+=.*)")
-SIMPLE = re.compile(r"\w+(\.\w+)+=|(separator|prior|checkpoint|device)=")  # adds and removes no key
 MOST_OVERLAP = 32
-GROUPS = {"prior", "dereverb", "recogniser", "recipe"}  # absent unless chosen
-OPEN = {"separator", "optimizer", "logger", "trainer"}  # Their classes check these keys.
 
 
 @dataclass
@@ -65,37 +50,23 @@ class Settings:
         return [hashlib.sha256(path.read_bytes()).hexdigest() for path in self.sources]
 
 
-def load(
-    overrides: Sequence[str],
-    name: str = "enhance",
+def load(overrides: Sequence[str], name: str = "enhance") -> Settings:
+    """Compose conf/NAME.yaml with the overrides. A mistake in them is a ValueError."""
+    with explained(), Composer(name) as composer:
+        config = resolved(composer.compose(from_words(overrides)), name)
+    return built(config, simulating=name == "train")
+
+
+def built(
+    config: dict[str, Any],
     mask: Path | None = None,
     steering: Path | None = None,
-    paths: Mapping[str, Any] = MappingProxyType({}),
+    simulating: bool = False,
 ) -> Settings:
-    """Compose conf/NAME.yaml with the overrides. A mistake in them is a ValueError.
-
-    `paths` are further settings, which need no quoting.
-    """
-    stored = paths.get("checkpoint") or any(o.startswith("checkpoint=") for o in overrides)
-    changes = [override for override in overrides if stored and MODEL.match(override)]
-    overrides = [override for override in overrides if override not in changes]
-    if "loss=ctc" in overrides:
-        overrides = ["recogniser=wav2vec2", *overrides]
-    if any(override.startswith("recipe=") for override in overrides):
-        overrides = ["separator=speech", "prior=speech", *overrides]
-    with explained(), initialize_config_dir(str(CONF), version_base="1.3"):
-        config = _plain(compose(name, overrides))
-        if not all(map(SIMPLE.match, overrides)):
-            _check_keys(config, _plain(compose(name)))
-        for key, value in paths.items():
-            *outer, last = key.split(".")
-            reduce(dict.__getitem__, outer, config)[last] = value
-        if config["checkpoint"] is None:
-            make, separator = _configured(config)
-        else:
-            make, separator = _trained(config, changes)
-        cue = cues.chosen(config["cue"], mask, steering, simulating=name == "train")
-    sources = [Path(str(path)) for path in (config["checkpoint"], mask, steering) if path]
+    with explained():
+        make, separator = (_configured if config["checkpoint"] is None else _trained)(config)
+    cue = cues.chosen(config["cue"], mask, steering, simulating)
+    sources = [Path(path) for path in (config["checkpoint"], mask, steering) if path]
     return Settings(config, make, separator, cue, _device(config["device"]), sources)
 
 
@@ -108,8 +79,14 @@ def differences(old: Any, new: Any, name: str = "") -> list[str]:
     ]
 
 
-def _plain(config: DictConfig) -> dict[str, Any]:
-    return cast(dict, OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+def without_unused_block(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings as format 1 stored them, which had no `separator.block`."""
+    if (separator := config.get("separator") or {}).get("block", 0) is not None:
+        return config
+    separator = {key: value for key, value in separator.items() if key != "block"}
+    if "background" in separator:  # Without a block, its default is the only one of format 1.
+        separator["background"] = separator["background"] or "varying"
+    return config | {"separator": separator}
 
 
 def _configured(config: dict[str, Any]) -> tuple[Callable, Separator | Adaptive]:
@@ -131,17 +108,14 @@ def _configured(config: dict[str, Any]) -> tuple[Callable, Separator | Adaptive]
     return partial(StreamingFrontEnd, separator, **options), separator
 
 
-def _trained(config: dict[str, Any], changes: list[str]) -> tuple[Callable, Separator]:
+def _trained(config: dict[str, Any]) -> tuple[Callable, Separator]:
     """The checkpoint's description takes the place of the groups in the config."""
-    matches = [CHANGE.fullmatch(change) for change in changes]
-    if None in matches:
-        raise ValueError(
-            f"the checkpoint decides {changes[matches.index(None)]}; "
-            "only single settings, such as separator.n_iter=, can change"
-        )
-    changed = _plain(OmegaConf.from_dotlist([match[1] for match in matches if match]))
-    content = {checkpoints.KEY: checkpoints.read(Path(str(config["checkpoint"])))[checkpoints.KEY]}
-    for group in ("separator", "prior", "dereverb"):
+    changed = {key: value for key, value in config["front_end"].items() if value is not None}
+    changed |= config.get("separator") or {}
+    if fixed := changed.keys() & {"_target_", *GROUPS}:
+        raise ValueError(DECIDED.format(f"separator.{min(fixed)}"))
+    content = {checkpoints.KEY: checkpoints.read(Path(config["checkpoint"]))[checkpoints.KEY]}
+    for group in GROUPS:
         config.pop(group, None)
     config["front_end"] = changed
     make = partial(checkpoints.restored, content, **changed)
@@ -149,6 +123,9 @@ def _trained(config: dict[str, Any], changes: list[str]) -> tuple[Callable, Sepa
 
 
 def _check_groups(config: dict[str, Any]) -> None:
+    for group in ("separator", *config.keys() & {"prior", "dereverb"}):
+        if "_target_" not in (config.get(group) or {}):
+            raise ValueError(f"choose a {group} with {group}=, before its single settings")
     kind, chosen = get_class(config["separator"]["_target_"]), {*config, *config["separator"]}
     for group, hint in {
         "preconditioner": "ogive",
@@ -164,48 +141,13 @@ def _check_groups(config: dict[str, Any]) -> None:
         raise ValueError("separator=speech takes only prior=speech; try separator=five")
 
 
-def _check_keys(config: Any, known: dict[str, Any], prefix: str = "") -> None:
-    if not isinstance(config, dict) or known.keys() - config.keys() - GROUPS:
-        raise ValueError(f"expected the settings {', '.join(prefix + key for key in known)}")
-    for key in config.keys() - GROUPS - OPEN:
-        if key not in known:
-            raise ValueError(f"there is no setting {prefix}{key}")
-        if isinstance(known[key], dict):
-            _check_keys(config[key], known[key], f"{prefix}{key}.")
-
-
 def _device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            torch.ones(1, device=str(name)).item()
+            torch.ones(1, device=name).item()
     except Exception as error:  # torch has a different kind of error for each way this fails
         raise ValueError(f"device={name} is not available here; try auto or cpu") from error
     return torch.device(name)
-
-
-@contextmanager
-def explained() -> Iterator[None]:
-    try:
-        yield
-    except MissingConfigException as error:
-        group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        options = ", ".join(error.options or ())
-        raise ValueError(f"{group} must be one of {options}, got {choice!r}") from error
-    except OverrideParseException as error:
-        raise ValueError(f"expected an override as key=value, got {error.override!r}") from error
-    except (HydraException, OmegaConfBaseException) as error:
-        cause = error.__cause__
-        reason = cause if isinstance(cause, ValueError | TypeError) else error
-        line = str(reason).splitlines()[0]
-        if line.startswith("Ambiguous value"):
-            line += ": write a list as [a,b], or sweep with `torchbss train --multirun`"
-        if key := re.match(r"Could not override '([^']*)'", line):
-            group = key[1].partition(".")[0]
-            chosen = group in ("prior", "separator", "dereverb")
-            hint = f"does {group}= name one that has it?" if chosen else "see --help"
-            hint = "add separator=auxiva, which has it" if key[1] == "separator.n_src" else hint
-            line = f"there is no setting '{key[1]}'; {hint}"
-        raise ValueError(line) from error

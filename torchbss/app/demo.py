@@ -18,7 +18,7 @@ from ..separators import Status
 from ..stages.stft import STFT
 from .config import Settings
 from .engine import Engine, check
-from .notes import note_status
+from .notes import note, status_notes
 
 RANGE = 60  # dB shown in the picture
 
@@ -40,8 +40,9 @@ def demo(folder: Path, settings: Settings) -> None:
     print(f"Enhancing with {engine.describe(len(mixture))} (compiled on first use).", flush=True)
     fit = engine.fit(front, [mixture], settings.cue, target)
     check(status := Status(int(fit.status)))
-    note_status(status, int(fit.reference), fit.dropped[0].nonzero().flatten().tolist())
     mic, enhanced = int(fit.reference), fit.output[0, 0]
+    for text in status_notes(status, mic, fit.dropped[0].nonzero().flatten().tolist()):
+        note(text)
     gain = snr_improvement(fit.demix, target[None], noise[None], front.stft, mic)[0, 0]
     print(f"SNR improvement: {gain:.1f} dB" + bool(front.postfilter) * ", before the post-filter")
 

@@ -2,10 +2,13 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Collection, Iterable
 
+from ..data.journal import Record
 from ..separators import Status
 from .engine import Shift
+from .outputs import Saved
 
 NOTES = {
     Status.SILENT: "the recording is silent",
@@ -41,23 +44,41 @@ def note(text: str) -> None:
     print(f"torchbss: note: {text}", file=sys.stderr)
 
 
-def note_status(status: Status, reference: int | None, dropped: Collection[int]) -> None:
+def unusual(records: Iterable[Record]) -> Counter[str]:
+    """How many of a corpus's finished utterances have each flag."""
+    found = Counter[str]()
+    for record in records:
+        found.update(record["flags"])
+        found.update(["missing_channel"] * bool(record["missing"]))
+        found.update(["turned_down"] * (record["gain"] < 1))
+    return found
+
+
+def notes_on(saved: Saved, mics: int) -> list[str]:
+    """All that there is to say of an utterance with so many channels."""
+    found = ["the input has one channel, so there is nothing to separate"] * (mics == 1)
+    if saved.turns == []:
+        found.append("no speech was heard, so there is no file for a talker")
+    else:
+        found += status_notes(saved.status, saved.reference, saved.dropped)
+    found += map(_shift_note, saved.shifts)
+    if saved.gain < 1:
+        decibels = -20 * math.log10(saved.gain)
+        found.append(f"the output was turned down by {decibels:.1f} dB so as not to clip")
+    return found
+
+
+def status_notes(status: Status, reference: int | None, dropped: Collection[int]) -> list[str]:
     """A stream has no `reference` to tell of."""
     unused = f" (not used: {', '.join(map(str, sorted(dropped)))})"
-    for flag, text in (STREAM_NOTES if reference is None else NOTES).items():
-        if flag in status:
-            note(text.format(reference=reference, dropped=unused))
+    texts = STREAM_NOTES if reference is None else NOTES
+    return [texts[f].format(reference=reference, dropped=unused) for f in texts if f in status]
 
 
-def note_shifts(shifts: Iterable[Shift]) -> None:
-    for channels, offset, ppm in shifts:
-        note(
-            f"the device with channel{'s' * (len(channels) > 1)} {', '.join(map(str, channels))} "
-            f"was aligned: it started {abs(offset):.3f} s {'early' if offset > 0 else 'late'}, "
-            f"and its clock is {abs(ppm):.1f} ppm {'fast' if ppm > 0 else 'slow'}"
-        )
-
-
-def note_gain(gain: float) -> None:
-    if gain < 1:
-        note(f"the output was turned down by {-20 * math.log10(gain):.1f} dB so as not to clip")
+def _shift_note(shift: Shift) -> str:
+    channels, offset, ppm = shift
+    return (
+        f"the device with channel{'s' * (len(channels) > 1)} {', '.join(map(str, channels))} "
+        f"was aligned: it started {abs(offset):.3f} s {'early' if offset > 0 else 'late'}, "
+        f"and its clock is {abs(ppm):.1f} ppm {'fast' if ppm > 0 else 'slow'}"
+    )

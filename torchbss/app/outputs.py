@@ -16,6 +16,7 @@ from ..cues import Turn
 from ..data import audio
 from ..data.corpus.kaldi import Kaldi
 from ..data.files import Check, explained
+from ..data.journal import Record
 from ..data.resampling import resampled
 from ..data.utterance import Reader
 from ..stages.status import QUIET, Status, joined
@@ -36,6 +37,22 @@ class Saved:
     dropped: set[int] = field(default_factory=set)
     shifts: tuple[Shift, ...] = ()
     turns: list[Turn] | None = None
+
+    @classmethod
+    def of(cls, record: Record, folder: Path) -> "Saved":
+        """From its line in the report of a corpus in this folder."""
+        turns = record.get("turns")
+        return cls(
+            record["rate"],
+            [folder / name for name in record["outputs"]],
+            record["samples"],
+            record["gain"],
+            Status(sum(Status[name.upper()] for name in record["flags"])),
+            record["reference"],
+            set(record["dropped"]),
+            tuple(Shift(**clock) for clock in record.get("clocks", ())),
+            turns and [Turn(*turn) for turn in turns],
+        )
 
     def take(self, piece: Piece) -> Tensor:
         check(piece.status)

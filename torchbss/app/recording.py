@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -15,11 +16,16 @@ from ..data.utterance import Reader, whole_file
 from .config import Settings
 from .engine import Engine
 from .meetings import diarises
-from .notes import note, note_gain, note_shifts, note_status
+from .notes import note, notes_on
 from .outputs import Saved, Writer
 
+if TYPE_CHECKING:
+    from .page.writing import Page
 
-def enhance(source: Path, destination: Path, target: Path | None, settings: Settings) -> None:
+
+def enhance(
+    source: Path, destination: Path, target: Path | None, settings: Settings, page: "Page | None"
+) -> None:
     engine = Engine(settings)
     if engine.needs_target != (target is not None):
         raise ValueError("preconditioner=oracle and --target FILE go together")
@@ -28,11 +34,13 @@ def enhance(source: Path, destination: Path, target: Path | None, settings: Sett
         image, mics = None if target is None else _image(target, reader, engine), len(reader.slots)
         _check_destination(destination, [source] if target is None else [source, target], mics)
         saved = _save(engine, reader, [destination], image)
-    seconds = saved.samples / saved.rate
-    print(f"wrote {destination}: {seconds:.1f} s, {mics} to 1 channel ({engine.describe(mics)})")
+        found = f"{saved.samples / saved.rate:.1f} s, {mics} to 1 channel"
+        print(f"wrote {destination}: {found} ({engine.describe(mics)})")
+        if page is not None:
+            page.of_recording(reader, saved, engine)
 
 
-def separate(source: Path, folder: Path, settings: Settings) -> None:
+def separate(source: Path, folder: Path, settings: Settings, page: "Page | None") -> None:
     engine = Engine(settings, diarises(settings))
     if engine.needs_target:
         raise ValueError("preconditioner=oracle is for `torchbss enhance`")
@@ -47,17 +55,19 @@ def separate(source: Path, folder: Path, settings: Settings) -> None:
         if engine.diarises:
             check_lists(record, _lists(source, folder, settings, Saved(reader.rate)))
         saved = _save(engine, reader, paths)
-    names = [path.name for path in paths[: len(saved.paths)]]
-    found = f"{saved.samples / saved.rate:.1f} s"
-    if saved.turns is not None:
-        write_lists(record, lists := _lists(source, folder, settings, saved))
-        names += dict.fromkeys(path.relative_to(folder).parts[0] for path in lists)
-        found = f"{_count(saved.paths, 'talker')} and {_count(saved.turns, 'turn')} in {found}"
-    others = (folder / f"{source.stem}{end}" for end in (".rttm", "_turns"))
-    for path in filter(Path.exists, [*paths, *others]):
-        if path.name not in names:
-            note(f"{path} is not from this run")
-    print(f"wrote {', '.join(names)} to {folder}: {found} ({engine.describe(mics)})")
+        names = [path.name for path in paths[: len(saved.paths)]]
+        found = f"{saved.samples / saved.rate:.1f} s"
+        if saved.turns is not None:
+            write_lists(record, lists := _lists(source, folder, settings, saved))
+            names += dict.fromkeys(path.relative_to(folder).parts[0] for path in lists)
+            found = f"{_count(saved.paths, 'talker')} and {_count(saved.turns, 'turn')} in {found}"
+        others = (folder / f"{source.stem}{end}" for end in (".rttm", "_turns"))
+        for path in filter(Path.exists, [*paths, *others]):
+            if path.name not in names:
+                note(f"{path} is not from this run")
+        print(f"wrote {', '.join(names)} to {folder}: {found} ({engine.describe(mics)})")
+        if page is not None:
+            page.of_recording(reader, saved, engine)
 
 
 def _lists(source: Path, folder: Path, settings: Settings, saved: Saved) -> dict[Path, bytes]:
@@ -86,16 +96,10 @@ def check_folder(folder: Path, name: str) -> None:
 
 def _save(engine: Engine, reader: Reader, paths: list[Path], image: Tensor | None = None) -> Saved:
     writer = replace(Writer.of(engine.settings.config), check=seal, comment=UNSEALED)
-    if len(reader.slots) == 1:
-        note("the input has one channel, so there is nothing to separate")
     paths = [path.resolve() if path.is_symlink() else path for path in paths]
     saved = writer.save(engine.pieces(reader, image), reader, lambda count: paths[:count])
-    if saved.turns == []:
-        note("no speech was heard, so there is no file for a talker")
-    else:
-        note_status(saved.status, saved.reference, saved.dropped)
-    note_shifts(saved.shifts)
-    note_gain(saved.gain)
+    for text in notes_on(saved, len(reader.slots)):
+        note(text)
     return saved
 
 

@@ -1,34 +1,21 @@
 """Any CTC model as a loss and as a transcriber."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import ctc_loss
-from torchaudio.functional import edit_distance
 
-from .._util.checks import Lengths, check_count, check_flag, check_lengths
+from .._util.checks import Lengths, check_count, check_lengths
+from .sequence import SequenceRecogniser
+from .text import NOT_SPOKEN, normalise
 
 SPACES = str.maketrans("|▁", "  ")  # as vocabularies write it
-NOT_SPOKEN = re.compile(r"<[^<>\s]*>|\[[^\[\]]*\]")  # such as <unk> and [noise]
 
 
-def words(text: str) -> list[str]:
-    """Without case, punctuation and tags, which a recogniser is not scored on."""
-    text = NOT_SPOKEN.sub(" ", unicodedata.normalize("NFC", text).casefold().replace("’", "'"))
-    kept = (c if c == "'" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
-    return [word.strip("'") for word in "".join(kept).split() if word.strip("'")]
-
-
-def word_errors(heard: str, said: str) -> tuple[int, int]:
-    """The substitutions, insertions and deletions, and the number of words that were said."""
-    return edit_distance(words(heard), words(said)), len(words(said))
-
-
-class Recogniser(nn.Module):
-    """A model with its vocabulary.
+class Recogniser(SequenceRecogniser):
+    """A CTC model with its vocabulary.
 
     Args:
         model: Any module from (wave, lengths) to (logits, lengths), with axes (batch, sample) and
@@ -38,6 +25,8 @@ class Recogniser(nn.Module):
         frozen: Whether the model stays as it is, in evaluation mode, while gradients pass through.
     """
 
+    required = ()
+
     def __init__(
         self,
         model: nn.Module,
@@ -45,12 +34,9 @@ class Recogniser(nn.Module):
         blank: int | None = None,
         frozen: bool = True,
     ) -> None:
-        super().__init__()
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module, got {model!r}")
+        super().__init__(model, frozen)
         if not (tokens := getattr(model, "tokens", None) if tokens is None else tokens):
             raise ValueError("tokens must give the text of each of the model's outputs")
-        self.model, self.frozen = model, check_flag(frozen, "frozen")
         self.blank = check_count(getattr(model, "blank", 0) if blank is None else blank, "blank")
         if self.blank >= len(tokens):
             raise ValueError(f"blank is {self.blank}, but there are {len(tokens)} tokens")
@@ -59,14 +45,6 @@ class Recogniser(nn.Module):
         self._indices = {token: k for k, token in reversed([*enumerate(self.tokens)]) if token}
         longest_first = sorted(self._indices, key=len, reverse=True)
         self._pieces = re.compile("|".join([*map(re.escape, longest_first), "."]))
-        if frozen:
-            model.requires_grad_(False)
-        self.train()
-
-    def train(self, mode: bool = True) -> "Recogniser":
-        super().train(mode)
-        self.model.train(mode and not self.frozen)
-        return self
 
     def forward(self, wave: Tensor, lengths: Lengths = None) -> tuple[Tensor, Tensor]:
         """Log-probabilities (batch, frame, token) and their lengths, from (batch, sample)."""
@@ -105,9 +83,15 @@ class Recogniser(nn.Module):
         paths = (path[:count].unique_consecutive().tolist() for path, count in pairs)
         return [" ".join("".join(self.tokens[k] for k in path).split()) for path in paths]
 
+    def normalise(self, text: str) -> str:
+        return normalise(text)
+
+    def check(self, text: str, seconds: float) -> None:
+        self.encode(text)
+
     def encode(self, text: str) -> list[int]:
-        """The tokens of its `words`, always taking the longest that fits."""
-        pieces = self._pieces.findall(" " + " ".join(words(text)))
+        """The tokens of the normalised text, always taking the longest that fits."""
+        pieces = self._pieces.findall(" " + normalise(text))
         pieces = pieces[1:] if pieces[0] == " " else pieces  # Only sub-words begin with a space.
         if unknown := {piece for piece in pieces if piece not in self._indices} - {" ", "'"}:
             raise ValueError(f"the recogniser has no token for {sorted(unknown)} in {text!r}")

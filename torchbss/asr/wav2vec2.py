@@ -6,6 +6,7 @@ from torch.nn.functional import layer_norm, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.resampling import resample
+from .pretrained import pretrained
 
 LEAST_SECONDS = 0.05  # Its convolutions need some input.
 
@@ -20,17 +21,12 @@ class Wav2Vec2(nn.Module):
 
     def __init__(self, name: str = "facebook/wav2vec2-base-960h", sample_rate: int = 16000) -> None:
         super().__init__()
-        try:
-            from transformers import AutoModelForCTC, AutoProcessor
-        except ImportError as error:
-            raise ValueError(f"wav2vec2 needs the extra torchbss[wav2vec2]: {error}") from error
         # Without SpecAugment: published weights often lack the vector that it masks with.
         unmasked = {"mask_time_prob": 0.0, "mask_feature_prob": 0.0}
-        self.network = AutoModelForCTC.from_pretrained(name, trust_remote_code=False, **unmasked)
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        self.network, processor = pretrained("AutoModelForCTC", name, "wav2vec2", **unmasked)
         config, extractor = self.network.config, processor.feature_extractor
         self.tokens = processor.tokenizer.convert_ids_to_tokens([*range(config.vocab_size)])
-        self.blank, self.normalise = config.pad_token_id, extractor.do_normalize
+        self.blank, self.standardise = config.pad_token_id, extractor.do_normalize
         self.rates = sample_rate, extractor.sampling_rate
 
     def train(self, mode: bool = True) -> "Wav2Vec2":
@@ -48,6 +44,6 @@ class Wav2Vec2(nn.Module):
 
     def _logits(self, wave: Tensor) -> Tensor:
         wave = resample(wave.float(), *self.rates)
-        wave = layer_norm(wave, wave.shape, eps=1e-7) if self.normalise else wave
+        wave = layer_norm(wave, wave.shape, eps=1e-7) if self.standardise else wave
         wave = pad(wave, (0, max(round(LEAST_SECONDS * self.rates[1]) - len(wave), 0)))
         return self.network(wave[None].to(self.network.dtype)).logits[0]

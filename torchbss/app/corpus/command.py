@@ -2,14 +2,16 @@
 
 import sys
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from stat import S_ISREG
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from ..._util.checks import check_choice, check_count, check_flag, check_range
+from ..._util.checks import check_choice, check_count, check_range
 from ...cues import Activity, Mask
 from ...data import files
 from ...data.corpus import cut_into_turns, open_corpus
@@ -28,6 +30,9 @@ from .distributed import DistributedContext
 from .staging import Staging
 from .summary import summarise
 
+if TYPE_CHECKING:
+    from ..page.writing import Page
+
 GPU_BATCH = 256.0  # seconds
 MOST_THREADS = 16  # Each holds a batch.
 NO_ARRAY = (
@@ -43,6 +48,7 @@ def run(
     rttm: Path | None,
     settings: Settings,
     pattern: str | None,
+    page: "Page | None",
 ) -> int:
     """Do this process's share of what is left. Returns the exit status."""
     began, options = time.perf_counter(), _checked(settings, rttm)
@@ -76,15 +82,14 @@ def run(
         context.wait()
         if context.rank > 0:
             return 0
-        return _finish(destination, before, context, time.perf_counter() - began)
+        show = partial(page.of_corpus, corpus, folder, engine) if page else None
+        return _finish(destination, before, context, time.perf_counter() - began, show)
 
 
 def _checked(settings: Settings, rttm: Path | None) -> dict[str, Any]:
     options = settings.config["corpus"]
     check_choice(options["format"], "corpus.format", ("wav", "flac"))
     check_range(options["context"], "corpus.context", "[0, 3600]")
-    for key in ("allow_pipes", "overwrite"):
-        check_flag(options[key], f"corpus.{key}")
     if options["workers"] is not None:
         check_count(options["workers"], "corpus.workers", least=1)
     if options["batch_seconds"] is not None:
@@ -186,9 +191,13 @@ def _had_no_array(records: list[Any], config: dict[str, Any]) -> bool:
 
 
 def _finish(
-    destination: Destination, before: dict[str, Record], context: DistributedContext, seconds: float
+    destination: Destination,
+    before: dict[str, Record],
+    context: DistributedContext,
+    seconds: float,
+    show: Callable[[list[Record]], None] | None,
 ) -> int:
-    """Whoever finds every utterance accounted for writes the lists."""
+    """Whoever finds every utterance accounted for writes the lists, and may `show` the records."""
     corpus, latest = destination.corpus, destination.journal.records()
 
     def outcome(utterance: Utterance) -> Record | None:
@@ -207,9 +216,11 @@ def _finish(
         whose = "the same command will finish them" if None in own else "other shards have them"
         print(f"{waiting} utterances are left, and {whose}. The lists follow the last.")
     else:
-        names = destination.complete([record for record in records if record])
+        names = destination.complete(every := [record for record in records if record])
         shown = ", ".join(name for name in names if "/" not in name and ".txt" not in name.lower())
         print(f"Wrote {shown} to {destination.folder}.")
+        if show is not None:
+            show(every)
         if _had_no_array(records, destination.config):
             raise ValueError(NO_ARRAY)
     return int(not all(record and record["status"] == "ok" for record in own))

@@ -22,7 +22,7 @@ from ...data.corpus.found import lists_of
 from ...data.journal import CONFIG, FORMAT, REPORT, Journal, Record, written_for
 from ...data.ownership import not_ours
 from ...data.utterance import Utterance
-from ..config import differences
+from ..config import differences, without_unused_block
 from ..engine import Engine
 from ..recording import check_folder
 
@@ -230,6 +230,7 @@ def _decisive(config: dict[str, Any]) -> dict[str, Any]:
     # It lacks later settings, so those count only where they are given.
     newer = "align", "max_latency"
     front = {k: v for k, v in config["front_end"].items() if k not in newer or v is not None}
+    config = without_unused_block(config)
     is_given = any(value is not None for value in config.get("meeting", {}).values())
     config = {key: value for key, value in config.items() if key != "meeting" or is_given}
     return config | {

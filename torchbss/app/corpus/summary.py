@@ -1,11 +1,10 @@
 """What a run says at its end."""
 
 import sys
-from collections import Counter
 from collections.abc import Sequence
 
 from ...data.journal import REPORT, Record
-from ..notes import note
+from ..notes import note, unusual
 
 LISTED = 20  # failures; the report has all
 
@@ -26,8 +25,5 @@ def summarise(records: Sequence[Record], before: dict[str, Record], seconds: flo
         f"{len(fresh)} utterances written, {len(good) - len(fresh)} kept from before, "
         f"{len(failed)} failed: {audio / 60:.1f} min of audio in {seconds:.1f} s."
     )
-    flags = Counter(flag for record in good for flag in record["flags"])
-    flags += Counter("missing_channel" for record in good if record["missing"])
-    flags += Counter("turned_down" for record in good if record["gain"] < 1)
-    if flags:
+    if flags := unusual(good):
         print("Unusual:", ", ".join(f"{count} {flag}" for flag, count in flags.most_common()))

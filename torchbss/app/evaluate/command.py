@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._util.checks import check_count
-from ...asr import Recogniser
+from ...asr import SequenceRecogniser
 from ...data import files
 from ..config import Settings
 from ..engine import Engine
@@ -50,7 +50,7 @@ def evaluate(args: Namespace, settings: Settings) -> int:
     )
 
     @cache
-    def recogniser() -> Recogniser | None:
+    def recogniser() -> SequenceRecogniser | None:
         if "Wav2Vec2" in str(config.get("recogniser")) and not find_spec("transformers"):
             note("word error rates need the extra torchbss[wav2vec2]")
             return None

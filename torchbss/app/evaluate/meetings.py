@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...asr import Recogniser
-from ...asr.ctc import words
+from ...asr import SequenceRecogniser
+from ...asr.text import normalise
 from ...cues import Turn
 from ...data.resampling import resample
 from ...pipeline import MeetingFrontEnd
@@ -23,7 +23,9 @@ LONGEST = 30.0  # seconds that the recogniser hears at once
 
 
 @torch.inference_mode()
-def score_meeting(case: Case, engine: Engine, recogniser: Recogniser | None) -> dict[str, Scores]:
+def score_meeting(
+    case: Case, engine: Engine, recogniser: SequenceRecogniser | None
+) -> dict[str, Scores]:
     """By method."""
     assert case.turns is not None
     true, settings = [said.turn for said in case.turns], engine.settings
@@ -44,7 +46,7 @@ def score_meeting(case: Case, engine: Engine, recogniser: Recogniser | None) -> 
         scores[name] = _ratios(case, true, output.cpu(), own)
         if recogniser is not None and all(said.text is not None for said in case.turns):
             heard = [_heard(recogniser, output[turn.talker], turn, case.rate) for turn in turns]
-            spoken = [said.text or "" for said in case.turns]
+            spoken = [recogniser.normalise(said.text or "") for said in case.turns]
             scores[name] |= word_errors(true, spoken, turns, heard)
     scores[name] |= errors | {"talkers": len(found.output), "true_talkers": len(same)}
     scores[name]["flags"] = flag_names(found.status)
@@ -84,7 +86,7 @@ def word_errors(
     def by_talker(turns: Sequence[Turn], texts: Sequence[str]) -> dict[int, str]:
         said: dict[int, list[str]] = defaultdict(list)
         for turn, text in sorted(zip(turns, texts, strict=True)):
-            said[turn.talker] += words(text)
+            said[turn.talker] += normalise(text).split()
         return {talker: " ".join(parts) for talker, parts in said.items()} or {0: ""}
 
     pair = by_talker(true, spoken), by_talker(found, heard)
@@ -96,10 +98,10 @@ def _needs_extra(error: Exception) -> ValueError:
     return ValueError(f"scoring a meeting needs the extra torchbss[meetings]: {error}")
 
 
-def _heard(recogniser: Recogniser, wave: Tensor, turn: Turn, rate: int) -> str:
+def _heard(recogniser: SequenceRecogniser, wave: Tensor, turn: Turn, rate: int) -> str:
     own = resample(_cut(wave, turn, rate)[None].cpu(), rate, RECOGNISER_RATE).to(wave.device)
     parts = own.tensor_split(int((turn.end - turn.start) / LONGEST) + 1, 1)
-    return " ".join(recogniser.transcribe(part)[0] for part in parts)
+    return recogniser.normalise(" ".join(recogniser.transcribe(part)[0] for part in parts))
 
 
 def _ratios(case: Case, turns: Sequence[Turn], output: Tensor, own: dict[int, int]) -> Scores:

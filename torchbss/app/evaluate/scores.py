@@ -8,7 +8,7 @@ import torch
 from pystoi import stoi
 from torch import Tensor
 
-from ...asr import Recogniser, word_errors
+from ...asr import SequenceRecogniser, word_errors
 from ...baselines import delay_and_sum
 from ...cues import Direction
 from ...data.resampling import resample
@@ -39,7 +39,7 @@ class Estimate(NamedTuple):
 
 
 @torch.inference_mode()
-def score(case: Case, engine: Engine, recogniser: Recogniser | None) -> dict[str, Scores]:
+def score(case: Case, engine: Engine, recogniser: SequenceRecogniser | None) -> dict[str, Scores]:
     """By method."""
     cue = engine.settings.cue if case.reader is None else engine.cue([case.reader])
     ours, status = _front_end(case, engine, cue)
@@ -58,7 +58,8 @@ def score(case: Case, engine: Engine, recogniser: Recogniser | None) -> dict[str
         if case.text is not None and recogniser is not None:
             sources = estimate.sources if first is None else estimate.sources[first, None]
             waves = resample(sources, case.rate, RECOGNISER_RATE).to(engine.settings.device)
-            tries = [(word_errors(text, case.text), text) for text in recogniser.transcribe(waves)]
+            heard = recogniser.transcribe(waves)
+            tries = [(word_errors(text, case.text, recogniser.normalise), text) for text in heard]
             (errors, words), text = min(tries)
             found[name] |= {"errors": errors, "words": words, "heard": text}
     if "sdr" in found["microphone"]:

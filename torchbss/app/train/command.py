@@ -1,18 +1,14 @@
-"""A run from its config: set up, resume, sweep."""
+"""A run from its config: set up and resume."""
 
 import logging
 import shlex
-import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.utils import instantiate
 from lightning import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -20,12 +16,14 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from ... import checkpoints
 from ..._util.checks import check_count
+from ...asr import SequenceRecogniser
 from ...cues import Activity
 from ...data import files
 from ...pipeline.frontend import FrontEnd
 from ...separators import SpeechExtractor
 from ..cluster import plugins
-from ..config import Settings, differences, explained, load
+from ..composition import explained
+from ..config import Settings, differences, without_unused_block
 from ..recogniser import recogniser_of
 from .data import TrainingData
 from .module import Training
@@ -35,9 +33,7 @@ CONFIG, LAST, BEST, RESULT = "config.yaml", "last.ckpt", "best.ckpt", "front_end
 ELSEWHERE = "choose another --out"
 
 
-def train(folder: Path, overrides: Sequence[str], paths: dict[str, Any], multirun: bool) -> int:
-    if multirun:
-        return _sweep(folder, overrides, paths)
+def train(folder: Path, settings: Settings) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     with warnings.catch_warnings():
         warnings.filterwarnings(
@@ -45,10 +41,9 @@ def train(folder: Path, overrides: Sequence[str], paths: dict[str, Any], multiru
             ".*(many workers|logging interval|exists and is not empty|LeafSpec|in eval mode)",
         )
         try:
-            _fit(folder, load(overrides, "train", paths=paths))
+            _fit(folder, settings)
         except MisconfigurationException as error:
             raise ValueError(f"trainer: {error}") from error
-    return 0
 
 
 def _fit(folder: Path, settings: Settings) -> None:
@@ -86,17 +81,24 @@ def _modules(settings: Settings) -> tuple[Training, TrainingData]:
     mics, with_text = config["cue"]["mics"], recogniser is not None
     data = TrainingData(config["data"], rate, config["seed"], mics, with_text, recipe)
     if loss["sdr"] and not data.has_references:
-        raise ValueError("the SDR loss needs --references; with transcripts alone, use loss=ctc")
+        raise ValueError("the SDR loss needs --references; with transcripts alone, use loss=asr")
     if recogniser is not None:
-        for source in data.sources:
-            if source.text is not None:
-                recogniser.encode(source.text)
-            elif not (data.has_references and recogniser.frozen):
-                raise ValueError(
-                    f"{source.utterance.id} has no transcript, "
-                    "and only a frozen recogniser can make one, from a reference"
-                )
+        _check_texts(recogniser, data)
     return module, data
+
+
+def _check_texts(recogniser: SequenceRecogniser, data: TrainingData) -> None:
+    """Now, so that an utterance that the recogniser cannot take does not stop a long run."""
+    for source in data.sources:
+        if source.text is None and not (data.has_references and recogniser.frozen):
+            raise ValueError(
+                f"{source.utterance.id} has no transcript, "
+                "and only a frozen recogniser can make one, from a reference"
+            )
+        try:
+            recogniser.check(source.text or "", data.longest(source))
+        except ValueError as error:
+            raise ValueError(f"{source.utterance.id}: {error}") from error
 
 
 def _trainer(folder: Path, settings: Settings) -> Trainer:
@@ -140,7 +142,8 @@ class Summary(Callback):
     """A line for each validation."""
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        units = {"val_sdr": "SDR {:.2f} dB", "val_ctc": "CTC {:.3f}", "val_wer": "WER {:.1f} %"}
+        units = {"val_sdr": "SDR {:.2f} dB", "val_ctc": "CTC {:.3f}"}
+        units |= {"val_asr": "recogniser's loss {:.3f}", "val_wer": "WER {:.1f} %"}
         units |= {"val_spectra": "spectral error {:.2f} dB", "val_envelopes": "envelopes {:.3f}"}
         found = trainer.callback_metrics
         scores = ", ".join(text.format(found[key]) for key, text in units.items() if key in found)
@@ -170,29 +173,5 @@ def _decisive(config: dict[str, Any]) -> dict[str, Any]:
     """Fingerprints stand for the paths."""
     free = dict.fromkeys(("trainer", "logger", "device", "checkpoint"))
     unseen = dict.fromkeys(("workers", "speech", "noise", "mixtures", "references"))
-    return config | free | {"data": config["data"] | unseen}
-
-
-def _sweep(folder: Path, overrides: Sequence[str], paths: dict[str, Any]) -> int:
-    """Each combination is a process of its own, which Lightning's launchers can copy."""
-    with explained():
-        parsed = OverridesParser.create().parse_overrides(list(overrides))
-        choices = [
-            [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-            if override.is_sweep_override()
-            else [text]
-            for override, text in zip(parsed, overrides, strict=True)
-        ]
-    flags = [
-        f"--{key.removeprefix('data.')}={path}"
-        for key, given in paths.items()
-        for path in (given if isinstance(given, list) else [given])
-    ]
-    jobs, failed = [*product(*choices)], 0
-    for job in jobs:  # A mistake in the last should not wait for the others.
-        load(job, "train", paths=paths)
-    for number, job in enumerate(jobs):
-        print(f"Run {number + 1} of {len(jobs)}, in {folder / str(number)}:", *job, flush=True)
-        command = [sys.executable, "-m", "torchbss", "train", f"--out={folder / str(number)}"]
-        failed += subprocess.run([*command, *flags, *job]).returncode != 0
-    return int(failed > 0)
+    loss = {"asr": 0.0} | config["loss"]  # Runs of 0.4.0 lack that weight.
+    return without_unused_block(config) | free | {"loss": loss, "data": config["data"] | unseen}

@@ -98,6 +98,14 @@ class TrainingData(LightningDataModule):
         every = [*self.sources, *getattr(self.training, "noise", ())]
         return digest(repr([(s.utterance.id, *s[1:4], len(s.references)) for s in every]))
 
+    def longest(self, source: Source) -> float:
+        """The most seconds that an example made from this source can last."""
+        if source.text is None:
+            seconds = self.options["seconds"]
+            return min(seconds, source.seconds) if isinstance(self.training, Mixtures) else seconds
+        slowest = self.training.speed[0] if isinstance(self.training, Simulation) else 1
+        return source.seconds / slowest
+
     def train_dataloader(self) -> DataLoader:
         """For the current epoch. Every process gets as many batches as the others."""
         assert self.trainer is not None

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ... import checkpoints
 from ..._util.checks import check_count, check_range
-from ...asr import Recogniser, word_errors
+from ...asr import Recogniser, SequenceRecogniser, word_errors
 from ...cues import Cue
 from ...objectives import best_sdr
 from ...pipeline.frontend import FrontEnd
@@ -21,10 +21,11 @@ from .examples import Batch
 
 
 class Training(LightningModule):
-    """Lowers `ctc` times the recogniser's loss, less `sdr` times the SDR in dB.
+    """Lowers `asr` times the recogniser's loss, less `sdr` times the SDR in dB.
 
     Args:
         optimizer: Makes one from groups of parameters.
+        ctc: Stands for `asr`, but only with a CTC recogniser.
         taps: See `objectives.sdr`.
         warm_up: The share of the steps in which the rate rises. It then falls along a cosine.
         recogniser_lr: The rate for a recogniser that is not frozen.
@@ -36,10 +37,11 @@ class Training(LightningModule):
         self,
         front_end: FrontEnd,
         optimizer: Callable[..., Optimizer],
-        recogniser: Recogniser | None = None,
+        recogniser: SequenceRecogniser | None = None,
         cue: Cue | None = None,
         *,
         sdr: float = 1.0,
+        asr: float = 0.0,
         ctc: float = 0.0,
         taps: int = 256,
         warm_up: float = 0.1,
@@ -48,7 +50,8 @@ class Training(LightningModule):
         super().__init__()
         self.front_end, self.recogniser, self.cue = front_end, recogniser, cue
         self.make_optimizer, self.taps = optimizer, check_count(taps, "loss.taps", least=1)
-        self.sdr, self.ctc = (check_range(w, "a loss's weight", "[0, inf)") for w in (sdr, ctc))
+        sdr, asr, ctc = (check_range(w, "a loss's weight", "[0, inf)") for w in (sdr, asr, ctc))
+        self.sdr, self.asr = sdr, asr + ctc
         self.warm_up = check_range(warm_up, "warm_up", "[0, 1)")
         self.recogniser_lr = check_range(recogniser_lr, "recogniser_lr")
         self.strict_loading = False  # A frozen recogniser is not stored.
@@ -57,12 +60,14 @@ class Training(LightningModule):
             optimizer([torch.zeros(1, 1, requires_grad=True)])
         except TypeError as error:
             raise ValueError(f"optimizer: {error}; ~optimizer.NAME removes a setting") from error
-        if not (sdr or ctc or self.has_own_loss):
-            raise ValueError("loss.sdr or loss.ctc must be above zero")
-        if ctc and recogniser is None:
-            raise ValueError("loss.ctc needs a recogniser, such as recogniser=wav2vec2")
-        if recogniser is not None and not recogniser.frozen and not ctc:
-            raise ValueError("a recogniser that is not frozen needs loss.ctc")
+        if not (sdr or self.asr or self.has_own_loss):
+            raise ValueError("loss.sdr or loss.asr must be above zero")
+        if self.asr and recogniser is None:
+            raise ValueError("this loss needs a recogniser, such as recogniser=wav2vec2 or whisper")
+        if ctc and not isinstance(recogniser, Recogniser):
+            raise ValueError("loss.ctc is for CTC models; for this recogniser use loss=asr")
+        if recogniser is not None and not recogniser.frozen and not self.asr:
+            raise ValueError("a recogniser that is not frozen needs loss.asr")
         # With no iterations a prior is never called.
         unused = front_end.separator if not getattr(front_end.separator, "n_iter", 1) else None
         learners = {*self.parameters()} - {*(unused.parameters() if unused else ())}
@@ -129,27 +134,32 @@ class Training(LightningModule):
             batch = batch._replace(references=batch.references[items, :, fit.reference])
         if batch.references is not None and (self.sdr or validating):
             scores["sdr"] = best_sdr(y, batch.references, batch.lengths, self.taps).mean()
-        if self.recogniser is not None and (self.ctc or validating):
-            scores["ctc"] = self._ctc(self.recogniser, y, batch, validating)
-        weights = {"ctc": self.ctc, "sdr": -self.sdr}
+        name = "ctc" if isinstance(self.recogniser, Recogniser) else "asr"
+        if self.recogniser is not None and (self.asr or validating):
+            scores[name] = self._asr(self.recogniser, y, batch, validating)
+        weights = {name: self.asr, "sdr": -self.sdr}
         return scores | {"loss": torch.stack([weights[k] * v for k, v in scores.items()]).sum()}
 
-    def _ctc(self, recogniser: Recogniser, y: Tensor, batch: Batch, validating: bool) -> Tensor:
+    def _asr(
+        self, recogniser: SequenceRecogniser, y: Tensor, batch: Batch, validating: bool
+    ) -> Tensor:
         """Of several outputs, the one that fits the text best."""
         texts, sources = self._texts(recogniser, batch), y.shape[1]
-        scores, frames = recogniser(y.flatten(0, 1), batch.lengths.repeat_interleave(sources))
-        losses = recogniser.score(scores, frames, [text for text in texts for _ in range(sources)])
+        each = [text for text in texts for _ in range(sources)]
+        losses = recogniser.loss(y.flatten(0, 1), batch.lengths.repeat_interleave(sources), each)
         loss, best = losses.view(-1, sources).min(1)
         if validating:
-            decoded = recogniser.decode(scores, frames)
-            for item, (source, text) in enumerate(zip(best.tolist(), texts, strict=True)):
-                errors, words = word_errors(decoded[item * sources + source], text)
+            chosen = y[torch.arange(len(y), device=y.device), best]
+            for heard, text in zip(
+                recogniser.transcribe(chosen, batch.lengths), texts, strict=True
+            ):
+                errors, words = word_errors(heard, text, recogniser.normalise)
                 self._errors = [self._errors[0] + errors, self._errors[1] + words]
         if not loss.all():
             warnings.warn("a transcript is too long for its audio, and was left out", stacklevel=1)
         return loss.sum() / loss.count_nonzero().clamp_min(1)
 
-    def _texts(self, recogniser: Recogniser, batch: Batch) -> list[str]:
+    def _texts(self, recogniser: SequenceRecogniser, batch: Batch) -> list[str]:
         """Where there is no transcript, what the recogniser hears in the talker alone."""
         if batch.references is None or None not in batch.texts:
             return [text or "" for text in batch.texts]

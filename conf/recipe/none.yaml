@@ -1,0 +1,5 @@
+# @package _global_
+# What is trained without a recipe.
+defaults:
+  - override /separator: five
+  - override /prior: neural

@@ -1,0 +1,1 @@
+"""`--html`: one self-contained page that shows what was done to a recording or a corpus."""

@@ -1,0 +1,1 @@
+"""Front ends inside other toolkits. Each module is named for its toolkit."""
