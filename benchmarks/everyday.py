@@ -17,10 +17,9 @@ from pkgutil import resolve_name
 import numpy as np
 import torch
 from pystoi import stoi
-from torchaudio.functional import edit_distance
 
 from torchbss import FIVE, NGIVA, OGIVE, WPE, AuxIVA, FrontEnd, SpeechExtractor, priors
-from torchbss.asr import Recogniser, Wav2Vec2
+from torchbss.asr import Recogniser, Wav2Vec2, Whisper, word_errors
 from torchbss.data.resampling import resample
 
 from .enhancement import sdr
@@ -28,6 +27,7 @@ from .peers import between_transforms
 from .timing import describe, median_seconds
 
 RATE = 16000  # of the recognisers
+TOKENS_PER_SECOND = 5  # Whisper may otherwise repeat itself for hundreds of words.
 WORSE = 0.5, 1.0  # by so much SDR or STOI, a scene is worse than the microphone
 METHODS = {
     "default": lambda rate: FrontEnd(None, rate),
@@ -36,6 +36,9 @@ METHODS = {
     "once": lambda rate: FrontEnd(SpeechExtractor(1), rate),
     "blind": lambda rate: FrontEnd(FIVE(), rate),
     "blind+wpe": lambda rate: FrontEnd(FIVE(), rate, dereverb=WPE()),
+    "five-steady": lambda rate: FrontEnd(FIVE(background="steady"), rate, postfilter=False),
+    "five+csv": lambda rate: FrontEnd(FIVE(block=32), rate, postfilter=False),
+    "ogive+csv": lambda rate: FrontEnd(OGIVE(20, block=64), rate),
 }
 for _name, _kind in {
     "five": FIVE,
@@ -58,19 +61,9 @@ def read(path):
 @cache
 def recognisers():
     """Greedy Whisper and wav2vec2, from a wave to text; and Whisper's English normaliser."""
-    from transformers import WhisperForConditionalGeneration, WhisperProcessor
-
-    processor = WhisperProcessor.from_pretrained("openai/whisper-base")
-    model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-base")
-
-    def whisper(wave):
-        features = processor(wave.numpy(), sampling_rate=RATE, return_tensors="pt").input_features
-        most = 10 + 5 * len(wave) // RATE  # It may otherwise repeat itself for ever.
-        tokens = model.generate(features, language="en", task="transcribe", max_new_tokens=most)
-        return processor.decode(tokens[0], skip_special_tokens=True)
-
-    ctc = Recogniser(Wav2Vec2())
-    return (whisper, lambda wave: ctc.transcribe(wave[None])[0]), processor.tokenizer.normalize
+    whisper, ctc = Whisper(tokens_per_second=TOKENS_PER_SECOND), Recogniser(Wav2Vec2())
+    models = [lambda wave, model=model: model.transcribe(wave[None])[0] for model in (whisper, ctc)]
+    return models, whisper.normalise
 
 
 def scores(y, dry, rate):
@@ -87,11 +80,9 @@ def judge(name, run, paths, wer):
             groups[word].append(found[-1][0])
         if wer:
             models, normalise = recognisers()
-            said, *heard = (
-                normalise(words).split()
-                for words in (text, *(model(resample(y, rate, RATE)) for model in models))
-            )
-            errors += *(edit_distance(words, said) for words in heard), len(said)
+            heard = (model(resample(y, rate, RATE)) for model in models)
+            (first, words), (second, _) = (word_errors(h, text, normalise) for h in heard)
+            errors += first, second, words
     own, microphone = np.array(found).transpose(1, 0, 2)
     worse = (own < microphone - WORSE).any(1).sum()
     rates = [f"{100 * count / errors[2]:.1f}" if wer else "" for count in errors[:2]]

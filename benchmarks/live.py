@@ -22,9 +22,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.nn.functional import pad
-from torchaudio.functional import edit_distance
 
 from torchbss import OnlineAuxIVA, OnlineNGIVA, OnlineSpeechExtractor, StreamingFrontEnd
+from torchbss.asr import word_errors
 from torchbss.cues import Activity
 from torchbss.data.resampling import resample
 
@@ -55,8 +55,7 @@ def passes(separator, paths, milliseconds, wer):
         if wer:
             (whisper, _), normalise = recognisers()
             heard = whisper(resample(both[1], rate, RATE))
-            said, heard = (normalise(words).split() for words in (text, heard))
-            errors += edit_distance(heard, said), len(said)
+            errors += word_errors(heard, text, normalise)
     microphone, *each = np.array(found).transpose(1, 0, 2)
     cells = [f"{milliseconds:g} ms" if milliseconds else "a frame"]
     for own in each:

@@ -1,6 +1,9 @@
 """The benchmarks run, on inputs too small to mean anything."""
 
 import csv
+import os
+from itertools import accumulate
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from common import assert_close, mixture, talkers
 from benchmarks import __main__ as suite
 from benchmarks import enhancement, everyday, iterations, online, plain, quality, training
 from benchmarks.suite import cells, commands, first_call, jobs, tradeoff
-from benchmarks.suite.inputs import Shape
+from benchmarks.suite.inputs import Recording, Shape
 from torchbss import OGIVE, ops
 from torchbss.data.scenes import demo_scene
 from torchbss.priors import Laplace
@@ -140,6 +143,37 @@ def test_a_wrong_answer_is_not_timed(monkeypatch):
         cells.measure("FIVE", shape, False, torch.device("cpu"), 0)
 
 
-def test_first_calls():
+def test_first_calls_are_told_from_warm_ones(monkeypatch, capsys):
+    """The script runs in this process, on a clock that gives each stage a known duration."""
+    durations = iter([[0, 1, 50, 2, 7, 3], [0, 1, 10, 2, 4, 3]])  # the import, then four calls
+    caches = []
+
+    def run_here(command, env):
+        caches.append(env["NUMBA_CACHE_DIR"])
+        assert not os.listdir(caches[-1])
+        clock = SimpleNamespace(perf_counter=accumulate(next(durations)).__next__)
+        exec(command[2].replace("json, time,", "json,"), {"time": clock})
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(first_call.subprocess, "check_output", run_here)
     start = first_call.measure("StreamingFrontEnd", 2, False, "cpu")
-    assert min(start.new_machine, start.cached) > 0
+    assert start == ("StreamingFrontEnd", 2, "forward", 49, 9, 4)
+    assert caches[0] == caches[1]
+
+
+def test_the_whole_commands_name_their_inputs_and_blind_separators(monkeypatch, tmp_path):
+    lines = []
+
+    def silence(shape, talkers):
+        wave = torch.zeros(shape.batch, shape.mics, 1)
+        return Recording(wave, torch.ones(shape.batch, dtype=torch.long), None)
+
+    monkeypatch.setattr(commands, "record", silence)
+    monkeypatch.setattr(commands, "peak_megabytes", lambda line: lines.append(line[3:]))
+    assert len([*commands.processes(tmp_path, "cpu")]) == 7
+    runs = lines[2:]
+    assert all(source.exists() for _, source, *_ in runs)
+    assert [(run[0], run[-1]) for run in runs] == [
+        *[("enhance", "separator=five")] * 4,
+        ("separate", "separator=auxiva"),
+    ]

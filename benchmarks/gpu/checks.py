@@ -16,6 +16,7 @@ from torchbss import (
     Graphed,
     OnlineAuxIVA,
     OnlineNGIVA,
+    OnlineSpeechExtractor,
     StreamingFrontEnd,
     functional,
     ops,
@@ -84,6 +85,11 @@ MODULES = {
 }
 VARIANTS = {
     "StreamingFrontEnd": lambda setup: partial(_live, StreamingFrontEnd(n_fft=setup.stft.n_fft)),
+    "StreamingFrontEnd speech": lambda setup: partial(
+        _live, StreamingFrontEnd(OnlineSpeechExtractor(), n_fft=setup.stft.n_fft, max_latency=0.008)
+    ),
+    "FIVE in blocks": lambda _: FIVE(2, block=32),
+    "OGIVE in blocks": lambda _: OGIVE(2, block=32),
     "AuxIVA ip": lambda _: AuxIVA(2, n_src=2, update="ip"),
     "AuxIVA iss": lambda _: AuxIVA(2, update="iss"),
     "OGIVE band": lambda _: partial(OGIVE(2, preconditioner="band"), sample_rate=16000),

@@ -96,8 +96,8 @@ def processes(home, device):
             file.write((minute + 3e-4 * torch.randn_like(minute)).T)
 
     def run(verb, source, out):
-        blind = ["separator=five"] * (verb == "enhance")
-        return [*COMMAND, verb, home / source, home / out, f"device={device}", *blind]
+        blind = "separator=five" if verb == "enhance" else "separator=auxiva"
+        return [*COMMAND, verb, home / source, home / out, f"device={device}", blind]
 
     lines = {
         "python -c 'import torch'": [sys.executable, "-c", "import torch"],
@@ -106,9 +106,7 @@ def processes(home, device):
         "enhance, 200 utterances": run("enhance", "few", "few-out"),
         "enhance, 2000 utterances": run("enhance", "many", "many-out"),
         "enhance, one hour of 8 channels": run("enhance", "hour.wav", "talker.wav"),
-        "separate, the same into 8 sources": run(
-            "separate", "hour.wav", "sources", "separator=auxiva"
-        ),
+        "separate, the same into 8 sources": run("separate", "hour.wav", "sources"),
     }
     for name, line in lines.items():
         start, peak = time.perf_counter(), peak_megabytes(line)
