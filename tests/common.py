@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 from itertools import permutations
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,8 @@ ONLINE = [OnlineAuxIVA, OnlineNGIVA]
 GPU = torch.cuda.is_available()
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+# Recomputing iterations doubles a test's time, and `test_learning` shows that it changes nothing.
+without_recomputing = mock.patch("torchbss.separators.loop.SEGMENT", 1000)
 BACKENDS = ["numba", pytest.param("triton", marks=needs_triton)]
 
 

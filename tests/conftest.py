@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -10,31 +11,31 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
 
+gc.set_threshold(100_000)  # The imports would set off many vain collections.
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left alone with it at the end."""
+    items.sort(key=lambda item: item.name != "test_the_gpu_branches")
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
 
 @pytest.fixture(autouse=True, scope="session")
-def _mended_interpreter():
-    """Two faults of Triton 3.9's interpreter."""
-    if torch.cuda.is_available() or not find_spec("triton"):
-        return
-    from triton.runtime import interpreter
+def _interpreter():
+    if not torch.cuda.is_available() and find_spec("triton"):
+        import interpreter
 
-    builder, scope, patched = interpreter.InterpreterBuilder, interpreter._LangPatchScope, {}
-    splat, patch, restore = builder.create_splat, interpreter._patch_lang, scope.restore
+        interpreter.patch()
 
-    def keeping_booleans(self, kind, scalar):
-        """It broadcasts a scalar condition as integers, and then rejects them as a mask."""
-        block = splat(self, kind, scalar)
-        block.data = block.data != 0 if scalar.data.dtype == bool else block.data
-        return block
 
-    def once_a_launch(function):
-        """It patches the language anew for every inner call, which takes most of its time."""
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
-
-    builder.create_splat, interpreter._patch_lang = keeping_booleans, once_a_launch
-    scope.restore = lambda self: (patched.clear(), restore(self))
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Spare the garbage collector the millions of objects that imports and caches have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -107,7 +107,7 @@ def replayed(module, *arguments):
 @pytest.mark.parametrize(("make", "cue"), FRONT_ENDS[1:5])
 def test_a_graph_gives_what_the_front_end_does(make, cue, wave):
     """Nine items of 4000 samples are padded to ten of 4096."""
-    front, cue = FrontEnd(make(), 4000, n_fft=64), CUES[cue]()
+    front, cue = FrontEnd(make(), 4000, n_fft=256 if cue == "none" else 64), CUES[cue]()
     cue = Mask(cue.values[:1]) if isinstance(cue, Mask) else cue
     wave = wave[[0, 1, 2] * 3]
     with Card():
@@ -253,9 +253,8 @@ def test_a_front_end_keeps_to_its_launches_and_waits(wave, separator, launches):
     for _ in range(2):  # The first call uploads the weights.
         with Card() as card:
             FrontEnd(separator, n_fft=64)(wave[:1].to(CUDA))
-    print(card.launches.total() + card.kernels.total(), card.waits, card.uploads)
     assert card.launches.total() + card.kernels.total() <= launches
-    assert card.waits.total() <= 12
+    assert card.waits.total() <= 12, card.waits
 
 
 @pytest.mark.parametrize("case", checks.cases(SETUP), ids=lambda case: case.name)
@@ -278,5 +277,4 @@ def test_the_timings_of_a_gpu_run(name, monkeypatch):
     monkeypatch.setattr(timings, "LOOPED_FRAMES", 5)
     with Card():
         (record,) = timings.timed(SETUP._replace(frames=40), name, [2], "backward")
-    assert record.get("plain_failed") is None
     assert record.keys() == {"batch", "ms", "reads_of_X", "plain_ms", "speed_up"}, record

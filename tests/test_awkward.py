@@ -2,17 +2,30 @@
 
 import pytest
 import torch
-from common import SEPARATORS, Smoothed, assert_close, gradient, mixture
+from common import (
+    SEPARATORS,
+    STEPPING,
+    Smoothed,
+    assert_close,
+    gradient,
+    mixture,
+    without_recomputing,
+)
 from torch.nn.functional import pad
 
 from torchbss import STFT, FrontEnd, SpeechExtractor, Status
 from torchbss.data.scenes import demo_scene
 from torchbss.priors import Speech, StudentT
 
+KINDS = [*SEPARATORS, SpeechExtractor]
 blind = pytest.mark.parametrize("kind", SEPARATORS)
+# For a stepping separator, `FrontEnd` adds nothing to the same spectra but taking out an offset.
+WAYS = [(kind, "front end") for kind in KINDS]
+WAYS += [(kind, "spectra") for kind in KINDS if kind not in STEPPING]
+distinct_ways = pytest.mark.parametrize(("kind", "estimate"), WAYS, indirect=True)
 
 
-@pytest.fixture(params=[*SEPARATORS, SpeechExtractor])
+@pytest.fixture(params=KINDS)
 def kind(request):
     return request.param
 
@@ -83,7 +96,13 @@ def ratio(signal, estimate):
     return 10 * (signal.var() / (estimate - signal).var()).log10()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("kind", "estimate", "case"),
+    [(*way, case) for way in WAYS for case in CASES]
+    + [(kind, "spectra", "offset") for kind in STEPPING],
+    indirect=["kind", "estimate"],
+)
+@without_recomputing
 def test_still_enhances_with_tame_gradients(estimate, images, case):
     change, status, least = CASES[case]
     images = change(images)
@@ -97,6 +116,7 @@ def test_still_enhances_with_tame_gradients(estimate, images, case):
     assert 0 < wave.grad.norm() < 1e6 * wave.norm()
 
 
+@distinct_ways
 def test_silence(estimate):
     wave = torch.zeros(1, 4, 5000)
     output, grad = gradient(lambda wave: estimate(wave).output, wave)
@@ -107,6 +127,7 @@ def test_silence(estimate):
 
 @blind
 @pytest.mark.parametrize("signs", [(1,), (1, 1), (1, -1)], ids=str)
+@without_recomputing
 def test_one_signal_comes_back(estimate, images, signs):
     wave = images.sum(0)[:1, :8000]
     wave = ((wave - wave.mean()) * gains(*signs))[None]
@@ -124,27 +145,31 @@ def test_few_frames_return_the_reference(kind, frames):
     assert grad.abs().max() < 10
 
 
-@pytest.mark.parametrize("gain", [1e-6, 3e4])
-def test_gain_only_scales_the_output(estimate, images, gain):
+@distinct_ways
+@without_recomputing
+def test_gain_only_scales_the_output(estimate, images):
     wave = images.sum(0)[None]
-    output, grad = gradient(lambda wave: estimate(gain * wave).output / gain, wave)
-    assert_close(output[:, 0], estimate(wave).output[:, 0], 5e-3)
-    assert grad.isfinite().all()
+    expected = estimate(wave).output[:, 0]
+    for gain in (1e-6, 3e4):
+        output, grad = gradient(lambda wave, gain=gain: estimate(gain * wave).output / gain, wave)
+        assert_close(output[:, 0], expected, 5e-3)
+        assert grad.isfinite().all()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_changes_nothing(kind, estimate, images, dtype):
+@distinct_ways
+def test_autocast_changes_nothing(kind, estimate, images):
     wave = images.sum(0)[None, :, :16000]
     expected = gradient(lambda wave: estimate(wave).output, wave)
-    with torch.autocast("cpu", dtype):
-        actual = gradient(lambda wave: estimate(wave).output, wave)
-    if kind is SpeechExtractor:  # A backward pass inside autocast rounds the network's products.
-        assert_close(actual[1], expected[1], 0.1)
-        actual, expected = actual[0], expected[0]
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            output, grad = gradient(lambda wave: estimate(wave).output, wave)
+        assert torch.equal(output, expected[0])
+        # A backward pass inside autocast rounds the network's products.
+        assert_close(grad, expected[1], 0.1 if kind is SpeechExtractor else 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@without_recomputing
 def test_half_precision_waveforms(kind, images, dtype):
     wave, front = images.sum(0)[None, :, :16000].to(dtype), FrontEnd(kind())
     output, grad = gradient(front, wave)
@@ -153,14 +178,15 @@ def test_half_precision_waveforms(kind, images, dtype):
     assert grad.isfinite().all()
 
 
-@pytest.mark.parametrize("padding", [0.0, 1e30, torch.nan])
-def test_a_padded_item_equals_itself_alone(kind, images, padding):
+def test_a_padded_item_equals_itself_alone(kind, images):
     wave, front = images.sum(0)[None, :, :15001], FrontEnd(kind(), n_fft=512)
-    batch = torch.cat([1e3 * torch.randn(1, 6, 20000), pad(wave, (0, 4999), value=padding)])
-    output, grad = gradient(lambda batch: front(batch, [20000, 15001])[1:, :1], batch)
+    padded = (pad(wave, (0, 4999), value=padding) for padding in (0.0, 1e30, torch.nan))
+    batch = torch.cat([1e3 * torch.randn(1, 6, 20000), *padded])
+    output, grad = gradient(lambda batch: front(batch, [20000, *[15001] * 3])[1:, :1], batch)
     expected = gradient(lambda wave: front(wave)[:, :1], wave)
-    assert_close(output[..., :15001], expected[0], 1e-3)
-    assert_close(grad[1:, :, :15001], expected[1], 5e-2)
+    for item in range(3):
+        assert_close(output[item, :, :15001], expected[0][0], 1e-3)
+        assert_close(grad[1 + item, :, :15001], expected[1][0], 5e-2)
     assert not output[..., 15001:].any()
     assert not grad[..., 15001:].any()
 
@@ -204,6 +230,7 @@ def test_a_nonfinite_item_is_reported_and_touches_no_other(kind, bad, dtype):
     assert not grad[1].any()
 
 
+@without_recomputing
 def test_no_noise_at_all(kind, images):
     X = STFT()(images[:1])
     output, grad = gradient(kind(), X)

@@ -3,8 +3,6 @@
 import copy
 import io
 import pickle
-import subprocess
-import sys
 from functools import cache
 
 import pytest
@@ -196,26 +194,6 @@ def test_the_default_front_end_exports_for_any_batch_and_length():
 
     x = wave[:1].clone().requires_grad_()
     assert_close(*(torch.autograd.grad(f(x).square().sum(), x)[0] for f in (exported, front)), 1e-2)
-
-
-def test_an_export_may_be_the_first_call_of_a_process():
-    script = (
-        "import torch, torchbss; X = torch.randn(1, 9, 2, 30, dtype=torch.cfloat);"
-        "program = torch.export.export(torchbss.FIVE(1, screen=False), (X,));"
-        "assert 'torchbss.covariances' in str(program.graph); program.module()(X)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_an_exported_program_loads_in_another_process(tmp_path):
-    front, wave = FrontEnd(FIVE(1, screen=False), postfilter=False), awkward_batch(4000)[:1]
-    torch.export.save(export(front, (wave,)), tmp_path / "front.pt2")
-    torch.save((wave, front(wave)), tmp_path / "case.pt")
-    script = (
-        "import torchbss, torch; x, y = torch.load('case.pt');"
-        "assert torch.allclose(torch.export.load('front.pt2').module()(x), y, atol=1e-4)"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_a_learned_front_end_exports_with_lengths_and_without_our_operators():

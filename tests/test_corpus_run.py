@@ -102,9 +102,21 @@ def test_batches_threads_and_a_small_gpu_change_nothing(here, capsys, monkeypatc
         assert_close(*(soundfile.read(io.BytesIO(data))[0] for data in (found, alone)), 1e-4)
 
 
+# The command, but each worker stops for good at its 13th batch. So the kill cannot come too late.
+NEVER_FINISHING = """
+import itertools, threading
+from torchbss.app.cli import main
+from torchbss.app.engine import Engine
+batch, count = Engine.batch, itertools.count()
+Engine.batch = lambda *given: batch(*given) if next(count) < 12 else threading.Event().wait()
+main()
+"""
+
+
 def test_after_kill_9_the_same_command_finishes(here, capsys):
-    corpus(150)
-    process = command("enhance", "in", "out", "corpus.workers=2")
+    corpus(25)
+    line = [sys.executable, "-c", NEVER_FINISHING, "enhance", "in", "out", "corpus.workers=2"]
+    process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     while len(contents("out")) < 10:
         assert process.poll() is None
         time.sleep(0.01)
@@ -112,7 +124,7 @@ def test_after_kill_9_the_same_command_finishes(here, capsys):
     process.communicate(timeout=30)  # The workers hold the pipe too, so they have ended.
     assert not Path("out/report.jsonl").exists()
     kept = sum(map(len, journals()))
-    assert f"{150 - kept} utterances written, {kept} kept" in enhance(capsys, "corpus.workers=2")
+    assert f"{25 - kept} utterances written, {kept} kept" in enhance(capsys, "corpus.workers=2")
     enhance(capsys, out="unbroken")
     assert contents("out") == contents("unbroken")
     assert not os.listdir("out/.torchbss/drafts")
@@ -252,13 +264,6 @@ def test_a_worker_that_dies_is_an_error(here, capsys, monkeypatch):
     corpus(3)
     monkeypatch.setattr(Engine, "batch", lambda *_: os._exit(9))
     assert "a worker was killed" in enhance(capsys, "corpus.workers=2", status=1)
-
-
-def test_help_does_not_import_torch():
-    line = [sys.executable, "-X", "importtime", "-m", "torchbss", "enhance", "--help"]
-    done = subprocess.run(line, capture_output=True, text=True, check=True)
-    assert "corpus.shard" in done.stdout
-    assert " torch\n" not in done.stderr
 
 
 @pytest.mark.parametrize(

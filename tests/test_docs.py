@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     ("page", "result"),
     [
         ("README.md", "speech"),
+        ("docs/start.md", "speech"),
         ("docs/python.md", "Y"),
         ("docs/streaming.md", "y"),
         ("docs/training.md", "speech"),
@@ -44,8 +45,15 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_their_overrides_exist(page):
     text = page.read_text(encoding="utf-8").replace("$SLURM_ARRAY_TASK_ID", "1")
-    for line in re.findall(r"^torchbss (.*)$", text, re.MULTILINE):
+    for line in re.findall(r"^(?:\$ )?torchbss (.*?)(?: < .*)?$", text, re.MULTILINE):
         args = arguments.parse(shlex.split(line))
         name = "enhance" if args.command == "demo" else args.command
+        if line.startswith("enhance - -"):
+            name = "live"
         if not getattr(args, "multirun", False):
             assert config.load(args.overrides, name).separator
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((docs/[\w-]+\.md)\)", PAGES[0].read_text("utf-8"), re.M)
+    assert {ROOT / name for name in listed} == {*PAGES[1:]}

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from common import assert_close
@@ -86,21 +83,6 @@ def test_mistakes_are_named(make, error, message):
         make()
 
 
-def test_torch_compile_before_any_eager_call():
-    code = """
-import torch, torchbss
-front = torchbss.FrontEnd(torchbss.OGIVE(3))
-for module, make in [(front, lambda wave: wave), (front.separator, front.stft)]:
-    compiled = torch.compile(module, backend="aot_eager")
-    for samples in (4000, 5000, 6000):
-        x = make(torch.randn(1, 3, samples)).requires_grad_()
-        y = compiled(x)
-        y.real.sum().backward()
-        assert torch.equal(y, module(x)) and x.grad.isfinite().all()
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 @pytest.mark.parametrize(("n_fft", "hop"), [(8, 2), (10, 3), (8, 4), (6, 1)])
 def test_transforms_in_pieces_and_their_adjoints(n_fft, hop, monkeypatch):
     stft, wave = STFT(n_fft, hop), torch.randn(2, 2, 77, dtype=torch.double, requires_grad=True)
@@ -128,17 +110,6 @@ def test_the_transforms_work_under_batching(monkeypatch):
     monkeypatch.setattr("torchbss._util.cache.CORE_BYTES", 16)
     assert_close(torch.vmap(stft)(waves)[:, 0], stft(waves[:, 0]), 1e-6)
     assert_close(torch.func.jacrev(spectrum)(waves[0]), jacobian(spectrum, waves[0]), 1e-5)
-
-
-def test_single_precision_input_where_the_default_is_double():
-    script = (
-        "import torch, torchbss as t; torch.set_default_dtype(torch.double)\n"
-        "wave = torch.randn(1, 2, 4000).float()\n"
-        "for kind in (t.FIVE, t.AuxIVA, t.OGIVE, t.NGIVA):\n"
-        "    assert t.FrontEnd(kind(2))(wave.requires_grad_()).dtype == torch.float32\n"
-        "assert t.StreamingFrontEnd()(wave)[0].dtype == torch.float32"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -33,27 +33,22 @@ def test_another_tool_that_names_torchbss_in_its_arguments(imports, tmp_path):
     assert python("-m", "mytool", "--frontend", "torchbss", cwd=tmp_path) == "Gauss() FIVE\n"
 
 
-def test_a_name_loads_what_it_needs_and_nothing_heavy():
-    heavy = "hydra", "lightning", "matplotlib", "numba", "soundfile", "torchaudio"
-    code = (
-        "import sys, torchbss; torchbss.priors.Gauss; from torchbss import *; functional.mvdr;"
-        "assert 'MVDR' in dir(torchbss) and not hasattr(torchbss, 'nothing');"
-        f"print([name for name in {heavy} if name in sys.modules])"
-    )
-    assert python("-c", code) == "[]\n"
-
-
 def test_help_does_not_wait_for_torch():
     command = "-X", "importtime", "-m", "torchbss", "enhance", "--help"
     printed = python(*command, stderr=subprocess.STDOUT)
     assert "separator=" in printed
+    assert "corpus.shard" in printed
     assert "numpy" not in printed
     assert " torch\n" not in printed
 
 
-def test_the_default_does_not_import_the_compiler():
-    script = (
-        "import sys, torch, torchbss; torchbss.FrontEnd()(torch.randn(1, 2, 8000));"
-        "assert not {'torch._dynamo', 'triton'} & {*sys.modules}"
+def test_a_name_loads_nothing_heavy_and_the_default_does_not_load_the_compiler():
+    heavy = {"hydra", "lightning", "matplotlib", "numba", "soundfile", "torchaudio"}
+    code = (
+        "import sys, torchbss; torchbss.priors.Gauss; from torchbss import *; functional.mvdr;"
+        "assert 'MVDR' in dir(torchbss) and not hasattr(torchbss, 'nothing');"
+        f"print([*{heavy} & {{*sys.modules}}]);"
+        "import torch; FrontEnd()(torch.randn(1, 2, 8000));"
+        "print([*{'torch._dynamo', 'triton'} & {*sys.modules}])"
     )
-    python("-c", script)
+    assert python("-c", code) == "[]\n[]\n"

@@ -40,7 +40,7 @@ from torchbss.priors import Laplace, StudentT
 # (bins, mics, sources, lengths)
 FEW = [(1, 2, 1, [1]), (35, 2, 2, [18, 0, 3]), (5, 7, 7, [2]), (3, 16, 1, [1]), (100, 2, 1, [3])]
 MANY = [(17, mics, mics, [37, 5]) for mics in (*range(2, 17), 32)] + [
-    (257, 6, 1, [1000, 333, 1]),
+    (257 if GPU else 33, 6, 1, [1000, 333, 1]),
     (257, 6, 6, [131, 130]),
     (513, 8, 2, [67]),
     (2049, 5, 1, [19]),
@@ -68,7 +68,8 @@ def _poisoned_buffers(monkeypatch):
 @pytest.mark.parametrize("name", PASSES)
 @pytest.mark.parametrize(("backend", "bins", "mics", "sources", "lengths"), CASES, ids=str)
 def test_pass_and_its_gradients(backend, bins, mics, sources, lengths, name):
-    if backend == "triton" and not GPU and name in ("regression", "past projection"):
+    interpreted = backend == "triton" and not GPU
+    if interpreted and name in ("regression", "past projection"):
         # The interpreter takes a step for each weight, and solves one bin at a time.
         bins, mics = 33 if (name, bins) == ("past projection", 100) else 2, min(mics, 5)
         lengths = [min(length, 10) for length in lengths[:2]]
@@ -84,9 +85,9 @@ def test_pass_and_its_gradients(backend, bins, mics, sources, lengths, name):
         with ops.backend(backend):
             laid_out = ops.lay_out(X, lengths.to(X.device))
         assert laid_out.on_kernels == (backend != "torch")
-        with torch.no_grad():  # Some passes have another kernel for this.
-            untracked = PASSES[name](laid_out, *rest)
         result = PASSES[name](laid_out, *rest)
+        with torch.no_grad():  # The interpreter is spared a second launch of the same kernels.
+            untracked = result if interpreted else PASSES[name](laid_out, *rest)
         noise = torch.randn(
             result.shape, generator=torch.Generator().manual_seed(1), dtype=torch.cfloat
         )
@@ -227,8 +228,9 @@ def test_a_gpu_without_a_working_triton_gets_the_torch_form(monkeypatch):
         assert ops.backend_for(torch.device("cuda:99"), torch.complex64, 6) == "torch"
 
 
-def test_more_microphones_than_the_kernels_take():
-    X = mixture(1, 3, 20, 200)
+@pytest.mark.parametrize("mics", [ops.TRACED_MICS + 4, ops.KERNEL_MICS[-1] + 1])
+def test_more_microphones_than_the_kernels_take(mics):
+    X = mixture(1, 3, mics, 10 * mics)
     assert_close(OGIVE(3)(X.cfloat()), OGIVE(3)(X), 1e-2)
 
 

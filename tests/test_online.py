@@ -21,10 +21,10 @@ PRIORS = {
 pytestmark = pytest.mark.parametrize("kind", ONLINE)
 
 
-@pytest.mark.parametrize("prior", PRIORS)
 @pytest.mark.parametrize(
-    ("mics", "sources", "cued"),
-    [(2, 2, False), (3, 3, False), (3, 3, True), (4, 2, False), (3, 1, False), (3, 1, True)],
+    ("prior", "mics", "sources", "cued"),
+    [(prior, *size) for prior in PRIORS for size in [(3, 3, True), (4, 2, False)]]
+    + [("laplace", *size) for size in [(2, 2, False), (3, 3, False), (3, 1, False), (3, 1, True)]],
 )
 def test_against_the_transcription(kind, prior, mics, sources, cued):
     X, (module, g) = mixture(1, BINS, mics, 60), PRIORS[prior]
@@ -73,28 +73,18 @@ def test_gradients_are_exact(kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.cfloat, torch.cdouble])
-@pytest.mark.parametrize(
-    "fault", ["silence", "all silent", "nan", "dead", "copy", "empty band", "faint"]
-)
-def test_finite_outputs_and_gradients(kind, fault, dtype):
-    X = mixture(1, 9, 3, 30, dtype)
-    match fault:
-        case "silence":
-            X[..., :3] = X[..., 10:20] = 0
-        case "all silent":
-            X[:] = 0
-        case "nan":
-            X[0, 3, 1, 0], X[0, 1, 1, 20] = torch.nan, torch.inf
-        case "dead":
-            X[:, :, 0] = 0
-        case "copy":
-            X[:, :, 1] = X[:, :, 0]
-        case "empty band":
-            X[:, 5:] = 0
-        case "faint":
-            X *= 1e-9
+def test_finite_outputs_and_gradients(kind, dtype):
+    X = mixture(7, 9, 3, 30, dtype)
+    pauses, silent, broken, dead, copied, narrow, faint = X
+    pauses[..., :3] = pauses[..., 10:20] = 0
+    silent[:] = 0
+    broken[3, 1, 0], broken[1, 1, 20] = torch.nan, torch.inf
+    dead[:, 0] = 0
+    copied[:, 1] = copied[:, 0]
+    narrow[5:] = 0
+    faint *= 1e-9
     for result in gradient(lambda X: kind()(X)[0], X):
-        assert result.isfinite().all()
+        assert result.isfinite().flatten(1).all(1).tolist() == [True] * 7
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,20 @@
 import pytest
 import torch
-from common import SEPARATORS, assert_close, mixture
-from hypothesis import given, settings
+from common import SEPARATORS, assert_close, mixture, without_recomputing
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from torchbss import STFT, Status, ops
+from torchbss import NGIVA, STFT, Status, ops
 from torchbss.linalg import cholesky
 
 quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 seeds = st.integers(0, 2**31)
+
+
+@pytest.fixture(autouse=True)
+def _without_recomputing():
+    with without_recomputing:
+        yield
 
 
 @quick
@@ -41,6 +47,7 @@ def test_whitening_keeps_exactly_the_rank(seed, mics, frames):
 @pytest.mark.parametrize("kind", SEPARATORS)
 @quick
 @given(seeds, st.integers(1, 40), st.integers(1, 8), st.integers(1, 80), st.integers(-15, 15))
+@example(552, 1, 4, 62, 0)  # NGIVA's third output gets a louder reference of its own.
 def test_any_recording_gives_a_finite_output_no_louder_than_the_reference(
     kind, seed, bins, mics, frames, exponent
 ):
@@ -50,7 +57,15 @@ def test_any_recording_gives_a_finite_output_no_louder_than_the_reference(
         X = (X.movedim(axis, -1) * (torch.rand(X.shape[axis]) > 0.2)).movedim(-1, axis)
     fit = kind().estimate(X.requires_grad_())
     assert not (fit.status & (Status.DIVERGED | Status.NONFINITE)).any()
-    reference = X[range(2), :, fit.reference].cdouble().norm(dim=-1, keepdim=True)
+    reference = X.cdouble().norm(dim=-1).take_along_dim(fit.references[:, None], 2)
     assert (fit.output.cdouble().norm(dim=-1) <= 1.01 * reference).all()
     fit.output.real.sum().backward()
+    assert X.grad.isfinite().all()
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="it overflows single precision")
+def test_ngiva_has_a_finite_gradient_on_a_loud_recording_of_one_bin_and_few_frames():
+    """It does not converge there, so its exact gradient grows with every iteration, past 1e20."""
+    X = (1e15 * mixture(4, 1, 5, 10, torch.cfloat)).requires_grad_()
+    NGIVA()(X).real.sum().backward()
     assert X.grad.isfinite().all()

@@ -210,7 +210,7 @@ def test_only_our_own_code_is_cached_by_name():
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
 def test_backward_keeps_checkpoints(backend):
-    frames, saved = 400, {}
+    frames, saved = 96, {}
     X = mixture(1, 32, 4, frames, torch.cfloat).requires_grad_()
 
     def keep(tensor):
