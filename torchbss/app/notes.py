@@ -20,6 +20,8 @@ NOTES = {
     Status.CLEARER_REFERENCE: "another channel hears a talker far better, and is their reference",
     Status.PROCESSED_CHANNEL: "a channel that is a processed mix of others was left out{dropped}",
     Status.NO_SPEECH: "no speech was heard, so channel {reference} was copied",
+    Status.WRONG_SOURCE: "a louder sound passed for the talker, so channel {reference} was copied; "
+    "a cue can say when they speak",
     Status.SEVERAL_TALKERS: "where several talk at once, the loudest was kept; give a cue to "
     "choose, or use `torchbss separate`",
     Status.DEPENDENT_CHANNEL: "a channel that only repeats others was left out",

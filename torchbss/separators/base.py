@@ -42,7 +42,8 @@ from .loop import Iteration, iterate
 # Two channels that have nothing in common may be two talkers, one to a channel.
 SCREEN_FOR_ONE, SCREEN_FOR_SEVERAL = FaultDetector(2), FaultDetector(3)
 SCALING, POSTFILTER = ProjectionBack(), WienerPostFilter()
-COPIED = Status.TOO_SHORT | Status.DIVERGED | Status.NO_SPEECH  # Such items get the reference.
+# Such items get the reference.
+COPIED = Status.TOO_SHORT | Status.DIVERGED | Status.NO_SPEECH | Status.WRONG_SOURCE
 
 
 class Separator(Stage):

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from .._util.branches import maybe, worth_doing
 from .._util.checks import check_range
+from .._util.eager import tracked
 from ..cues import Mask
 from ..functional import Filters
 from ..functional.solves import least_eigenvector, mean_diagonal, reference_gains
@@ -168,7 +169,8 @@ class SpeechExtractor(TurnByTurn):
         for found in rounds:
             last, count = found, count + 1
         if not mixture.is_aimed:
-            mixture.status = mixture.status | listener.flags(first, last.estimate)
+            learning = tracked(*self.prior.parameters())
+            mixture.status = mixture.status | listener.flags(first, last.estimate, learning)
 
         is_done, y = after is True and scaling is None, last.estimate.output
         Y = by_bin(last.estimate.finished(listener.reference, self.least_gain) if is_done else y)

@@ -20,6 +20,7 @@ from .status import Status
 LEAST_GAIN = 0.25
 CLEAN = -22.0, -18.0  # dB of change, from leaving the reference alone to changing it fully
 RIVAL = -5.5  # dB of clarity, which a second talker has and babble has not
+SURE, SURER = 4.5, 1.0  # logits of speech: the least for a talker, and a clear lead over another
 
 
 class Judged(NamedTuple):
@@ -78,14 +79,23 @@ class Listener:
         return by_frame(frames.energy() * (frames.inverse_length.real / mics))
 
     @torch.no_grad()
-    def flags(self, first: Verdict, last: Judged) -> Tensor:
-        """`NO_SPEECH`, or `SEVERAL_TALKERS` if what the filter took out is speech too."""
+    def flags(self, first: Verdict, last: Judged, learning: bool) -> Tensor:
+        """`NO_SPEECH`; or by what the filter took out, `SEVERAL_TALKERS` or `WRONG_SOURCE`.
+
+        A prior that is `learning` keeps its wrong sources, or it would get no gradient from them.
+        """
         lengths, rate = self.mixture.lengths, self.mixture.sample_rate
         speaks = last.verdict.speaks(lengths)
         status = Status.NO_SPEECH.where(~speaks)
         if last.removed is not None and maybe(crowded := first.crowded() & speaks):
-            is_speech = self.prior.clarity(_power(last.removed), lengths, rate) > RIVAL
-            status = status | Status.SEVERAL_TALKERS.where(crowded & is_speech)
+            rest = self.prior.alone(power := _power(last.removed), lengths, rate)
+            # A voice that is not speech, such as a sneeze, can pass for the louder of two talkers.
+            kept, removed = last.verdict.speech_odds(), rest.speech_odds()
+            wrong = crowded & (kept < SURE) & (removed > kept + SURER) & (not learning)
+            several = crowded & ~wrong & (rest.clarity(power) > RIVAL)
+            status = (
+                status | Status.WRONG_SOURCE.where(wrong) | Status.SEVERAL_TALKERS.where(several)
+            )
         unheard = Status.SILENT | Status.NONFINITE | Status.TOO_SHORT
         return status * ~unheard.is_set(self.mixture.status)
 

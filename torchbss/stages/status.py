@@ -25,6 +25,7 @@ class Status(IntFlag):
     SEVERAL_TALKERS = 8192  # several talk at once and there is no cue; the loudest was kept
     CLOCKS_ALIGNED = 16384  # channels of other devices were moved to the reference's clock
     UNALIGNED_CHANNEL = 32768  # a device that could not be aligned was left out
+    WRONG_SOURCE = 65536  # the filter removed the speech; the reference microphone is returned
 
     def where(self, condition: Tensor) -> Tensor:
         """A status that has this flag for the items where `condition` holds."""

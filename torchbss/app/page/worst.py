@@ -9,11 +9,12 @@ import torch
 
 from ...data.journal import Record
 from ...data.utterance import Reader, whole_file
+from ...separators.base import COPIED
 from ...stages.status import Status
 from ..outputs import Saved
 from .media import FRAME
 
-NOT_ENHANCED = Status.SILENT | Status.TOO_SHORT | Status.NO_SPEECH | Status.ONE_CHANNEL
+NOT_ENHANCED = COPIED | Status.SILENT | Status.ONE_CHANNEL
 TROUBLED = (
     Status.DEAD_CHANNEL
     | Status.BROKEN_CHANNEL

@@ -71,17 +71,16 @@ class Speech(nn.Module):
         return weight.unflatten(0, (batch, sources)).permute(0, 3, 1, 2)
 
     def clarity(self, power: Tensor, lengths: Tensor, sample_rate: float | None) -> Tensor:
-        """The ratio in dB of speech to all else, (batch,), from powers (batch, frame, freq).
-
-        It sums amplitudes, so that a few loud bins do not decide it.
-        """
-        gain = self.gain(power, lengths, sample_rate)
-        speech, rest = ((share * power.sqrt()).sum((1, 2)) + 1e-10 for share in (gain, 1 - gain))
-        return 20 * (speech / rest).log10()
+        """`Verdict.clarity` of one signal."""
+        return self.alone(power, lengths, sample_rate).clarity(power)
 
     def gain(self, power: Tensor, lengths: Tensor, sample_rate: float | None) -> Tensor:
         """The talker's share of one signal's amplitude, from its powers (batch, frame, freq)."""
-        return self.judge([power], lengths, torch.ones_like(lengths), sample_rate).gain()
+        return self.alone(power, lengths, sample_rate).gain()
+
+    def alone(self, power: Tensor, lengths: Tensor, sample_rate: float | None) -> Verdict:
+        """The verdict on one signal, as if it were the only microphone."""
+        return self.judge([power], lengths, torch.ones_like(lengths), sample_rate)
 
     def network_for(self, like: Tensor) -> Any:
         """The causal network, for powers of this precision and device."""

@@ -25,6 +25,19 @@ class Verdict(NamedTuple):
         """The talker's share of the output's amplitude."""
         return self.bands.spread(self.logits.gain.sigmoid())
 
+    def clarity(self, power: Tensor) -> Tensor:
+        """The ratio in dB of speech to all else, (batch,), given the powers that were judged.
+
+        It sums amplitudes, so that a few loud bins do not decide it.
+        """
+        gain = self.gain()
+        speech, rest = ((share * power.sqrt()).sum((1, 2)) + 1e-10 for share in (gain, 1 - gain))
+        return 20 * (speech / rest).log10()
+
+    def speech_odds(self) -> Tensor:
+        """The logit that the signal holds speech, (batch,)."""
+        return self.logits.facts[:, 0]
+
     def crowded(self) -> Tensor:
         """Whether several may be talking at once, (batch,)."""
         return self.logits.facts[:, 1] > 0
@@ -35,7 +48,7 @@ class Verdict(NamedTuple):
         The facts are means over time, so a few words in a long recording show only in the gains.
         """
         gains = cleared(self.logits.gain.sigmoid().mean(2), lengths)
-        return (self.logits.facts[:, 0] > 0) | (gains.amax(1) > SURE_GAIN)
+        return (self.speech_odds() > 0) | (gains.amax(1) > SURE_GAIN)
 
     def filtered(self, output: Tensor, removed: Tensor | None) -> Tensor:
         """The post-filter. Where a filter has cancelled the talker, it puts some back."""
