@@ -133,6 +133,20 @@ def test_of_two_at_once_the_louder_is_kept_and_a_cue_overrules_that(loud):
     assert quality(fit.output[0, 0], voices[1 - loud]) > 5
 
 
+def test_a_loud_yelp_does_not_cost_the_talker():
+    """The network takes these bursts of a voice, sped up and reversed, for the louder talker."""
+    voice = resample(dry("background"), 28000, 16000).flip(0).repeat(3)[:SAMPLES]
+    yelps = heard(voice * (torch.arange(SAMPLES) % 20000 < 3000), (2.3, 1.9, 1.3), 2)
+    wave = 0.03 * (heard(dry(), (3.9, 2.9, 1.3), 2) + 2 * yelps + 0.01 * torch.randn(2, SAMPLES))
+    fit = FrontEnd().estimate(torch.stack([wave, recording(2)]))
+    assert fit.status.tolist() == [Status.WRONG_SOURCE, Status.OK]
+    assert_close(fit.output[0, 0], wave[0], 1e-2)
+    learning = FrontEnd(SpeechExtractor(prior=priors.Speech(learn=True)))
+    lost = learning.estimate(wave[None])
+    assert not Status.WRONG_SOURCE.is_set(lost.status)
+    assert quality(lost.output[0, 0].detach()) < quality(wave[0]) - 3
+
+
 def test_the_filters_give_the_linear_output_and_keep_the_talker():
     X = STFT(1024, 256)(recording()[None])
     fit = SpeechExtractor().estimate(X, postfilter=False)
