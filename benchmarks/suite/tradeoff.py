@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import ScalarFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
 from . import jobs
 from .cells import Stand
@@ -79,7 +79,9 @@ def plot(found, path):
         axes.set(
             title=panel, xscale="log", xlabel="Milliseconds for 8 s of audio", ylabel="SDR, dB"
         )
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.xaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
         axes.legend(
             fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, frameon=False
