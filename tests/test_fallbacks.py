@@ -35,7 +35,7 @@ def test_where_nothing_compiles_the_torch_form_takes_over(owner, name, separator
         raise OSError("no executable memory")
 
     monkeypatch.setattr(owner, name, fail)
-    monkeypatch.setattr(ops, "_numba_works", {})
+    monkeypatch.setattr(ops.backends, "_numba_works", {})
     X = mixture(dtype=torch.cfloat)
     with pytest.warns(UserWarning, match="Numba cannot start.*no executable memory") as caught:
         first, second = separator(X)[0], separator(X)[0]
@@ -49,7 +49,7 @@ def test_the_first_choice_of_a_backend_breaks_no_compiled_graph(monkeypatch):
     def doubled_on_kernels(X):
         return X * (1 + (ops.backend_for(X.device, X.dtype, 2, traced=True) == "numba"))
 
-    monkeypatch.setattr(ops, "_numba_works", {})
+    monkeypatch.setattr(ops.backends, "_numba_works", {})
     X = mixture(dtype=torch.cfloat)
     assert torch.equal(torch.compile(doubled_on_kernels, backend="eager", fullgraph=True)(X), 2 * X)
 

@@ -228,7 +228,7 @@ def test_a_gpu_without_a_working_triton_gets_the_torch_form(monkeypatch):
         assert ops.backend_for(torch.device("cuda:99"), torch.complex64, 6) == "torch"
 
 
-@pytest.mark.parametrize("mics", [ops.TRACED_MICS + 4, ops.KERNEL_MICS[-1] + 1])
+@pytest.mark.parametrize("mics", [ops.backends.TRACED_MICS + 4, ops.backends.KERNEL_MICS[-1] + 1])
 def test_more_microphones_than_the_kernels_take(mics):
     X = mixture(1, 3, mics, 10 * mics)
     assert_close(OGIVE(3)(X.cfloat()), OGIVE(3)(X), 1e-2)

@@ -1,11 +1,14 @@
 """Moving averages over bins and frames."""
 
+from functools import singledispatch
+
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .linear import linear
 
 
+@singledispatch
 def smooth(values: Tensor, bins: int, frames: int) -> Tensor:
     """The mean of (batch, freq, source, frame) over an odd number of each, with zeros outside."""
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._util.eager import tracked, watched
-from . import KERNEL_MICS, backend_for
+from .backends import KERNEL_MICS, backend_for
 
 
 def may_launch(*tensors: Tensor) -> bool:

@@ -9,23 +9,30 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._util.axes import indices
 from .._util.checks import check_broadcast, check_filters
 from .._util.eager import tracked
 from ..linalg import norm2
 from . import plain
 from .derivatives import Chained
+from .fusion import fused
 from .library import Launcher
 
 
 def valid(lengths: Tensor, size: int) -> Tensor:
     """A (batch, size) mask that is true before each item's length."""
-    return torch.arange(size, device=lengths.device) < lengths[:, None]
+    return indices(lengths, size) < lengths[:, None]
 
 
 def cleared(values: Tensor, lengths: Tensor) -> Tensor:
     """Values (batch, ..., time) with zeros past each item's length, whatever was there."""
     inside = valid(lengths, values.shape[-1])
     return torch.where(inside[(slice(None), *[None] * (values.ndim - 2))], values, 0)
+
+
+@fused(sums="freq source mic mic", inverse_length="1 1 1", gain="freq 1 1 1")
+def _scaled(sums: Tensor, inverse_length: Tensor, gain: Tensor) -> Tensor:
+    return gain * (sums * inverse_length.real[..., None])
 
 
 @dataclass
@@ -77,9 +84,15 @@ class Frames:
         """mean(x xᴴ) in double precision, (batch, freq, mic, mic)."""
         return self._run("covariance") * self.inverse_length
 
-    def covariances(self, weight: Tensor) -> Tensor:
-        """mean(weight x xᴴ) for each source, packed: (batch, freq, source, mic, mic)."""
-        return self._run("covariances", self._weights(weight)) * self.inverse_length.real[..., None]
+    def covariances(self, weight: Tensor, gain: Tensor | None = None) -> Tensor:
+        """mean(weight x xᴴ) for each source, packed: (batch, freq, source, mic, mic).
+
+        It is multiplied by any `gain`, (batch, freq, 1, 1, 1).
+        """
+        sums = self._run("covariances", self._weights(weight))
+        if gain is None:
+            return sums * self.inverse_length.real[..., None]
+        return _scaled(sums, self.inverse_length, gain)
 
     def energy(self) -> Tensor:
         """|x|² summed over microphones, (batch, freq, 1, frame)."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import linalg
 from .._util.checks import MAX_MICS
 from .._util.eager import tracing
-from . import KERNEL_MICS, backend_for
+from .backends import KERNEL_MICS, backend_for
 from .library import LIBRARY, define, first_order_only, kernels_of
 
 

@@ -20,7 +20,7 @@ ROUNDING = {4: 1e-6, 8: 1e-10}  # the loading of `regress`, by the bytes of a re
 
 def power_law(power: Tensor, coefficients: Tensor) -> Tensor:
     """The weight (α + β power)^-γ, for the coefficients (α, β, γ)."""
-    offset, slope, exponent = coefficients.unbind()
+    offset, slope, exponent = (coefficients[..., k] for k in range(3))
     return torch.addcmul(offset, slope, power) ** -exponent
 
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.functional import pad
 
+from .._util.axes import positions, window
 from .._util.branches import maybe, worth_doing
 from .._util.checks import (
     MAX_ITERATIONS,
@@ -26,13 +26,13 @@ from .._util.eager import eager, tracked
 from .._util.learned import Learned, Setting, current, hold_positive
 from ..cues import Cue
 from ..functional import Filters
-from ..ops import cleared, valid
+from ..ops import cleared, fused, valid
 from ..priors import Gauss, check_prior
 from ..rules import Rate
 from ..stages import FaultDetector, Mixture, ProjectionBack, WienerPostFilter
 from ..stages.base import Choice, Stage, call, check_stage, chosen, transformed
 from ..stages.guidance import Aim, aim_of
-from ..stages.mixture import analyse
+from ..stages.mixture import analyse, product
 from ..stages.screening import Clarity
 from ..stages.start import distortionless
 from ..stages.status import Status
@@ -210,8 +210,8 @@ class Separator(Stage):
         else:
             path, residuals = [_checked(self.filters(mixture, *settings), mixture)], []
             iterations = torch.zeros_like(mixture.status)
-        total = getattr(path[-1], "weights", path[-1]).detach().flatten(1).sum(1)
-        mixture.status = mixture.status | Status.DIVERGED.where(~total.isfinite())
+        weights = getattr(path[-1], "weights", path[-1]).detach()
+        mixture.status = _with_divergence(weights.flatten(1, -3), mixture.status)
         if scaling is not None and isinstance(path[-1], Tensor):
             mixture.choose_references(or_reference(path[-1], mixture))
 
@@ -225,10 +225,8 @@ class Separator(Stage):
                 raise ValueError("history needs filters that are a tensor, not `Filters`")
             Y, W = mixture.apply(W), replace(W, weights=W.weights.to(dtype))
             return self._as_fit(mixture, Y, W, mixture.mixing_of(Y), iterations)
-        rows = mixture.white(W)
-        demix, mixing = rows @ mixture.whiten, mixture.colour @ distortionless(rows).mH
-        Y = mixture.project(rows, last_use)
-        found = self._as_fit(mixture, Y, demix.to(dtype), mixing.to(dtype), iterations)
+        rows, demix, mixing = _finished(W, mixture.colour, mixture.whiten, dtype)
+        found = self._as_fit(mixture, mixture.project(rows, last_use), demix, mixing, iterations)
         if not keep:
             return found
         steps = torch.stack([mixture.white(scaled(W)) @ mixture.whiten for W in path], 1)
@@ -251,7 +249,7 @@ class Separator(Stage):
         mixture.frames, D = outcome.frames, mixture.whiten
         if self.tol is not None:
             mixture.status = mixture.status | Status.NOT_CONVERGED.where(~outcome.stopped)
-        path = [_checked(iteration.rows(W), mixture).to(D.dtype) @ D for W in outcome.path]
+        path = [product(_checked(iteration.rows(W), mixture), D) for W in outcome.path]
         return path, outcome.residuals, outcome.iterations
 
     def _rates(self) -> list[Rate]:
@@ -268,17 +266,32 @@ def _checked(W: Tensor | Filters, mixture: Mixture) -> Any:
     return check_filters(W, *mixture.spectra.shape[:3])
 
 
+@fused(weights="freq source column", status="")
+def _with_divergence(weights: Tensor, status: Tensor) -> Tensor:
+    return status | Status.DIVERGED.where(~weights.sum((1, 2, 3)).isfinite())
+
+
+@fused(W="freq source mic", L="freq mic mic", D="freq mic mic")
+def _finished(W: Tensor, L: Tensor, D: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The filters on the white data, then on the microphones in use, and the mixing vectors."""
+    rows = product(W, L)
+    return rows, (rows @ D).to(dtype), (L @ distortionless(rows).mH).to(dtype)
+
+
 def or_reference(W: Tensor | Filters, mixture: Mixture) -> Any:
     """For failed items, filters that give the reference microphone and then silence."""
-    if not worth_doing(failed := COPIED.is_set(mixture.status)):
+    if not isinstance(W, Filters):
+        return _or_selector(W, mixture.selector, mixture.status)
+    if not worth_doing(COPIED.is_set(mixture.status)):
         return W
-    weights = W.weights if isinstance(W, Filters) else W
-    (sources, columns), items = weights.shape[-2:], (-1, *[1] * (weights.ndim - 3))
-    fallback = pad(mixture.selector, (0, columns - mixture.frames.channels, 0, sources - 1))
-    weights = torch.where(
-        failed.view(*items, 1, 1), fallback.view(*items, sources, columns), weights
-    )
-    return replace(W, weights=weights) if isinstance(W, Filters) else weights
+    weights = _or_selector(W.weights.flatten(1, -3), mixture.selector, mixture.status)
+    return replace(W, weights=weights.view(W.weights.shape))
+
+
+@fused(weights="freq source column", selector="1 1 mic", status="")
+def _or_selector(weights: Tensor, selector: Tensor, status: Tensor) -> Tensor:
+    fallback = window(selector, 3, 0, weights.shape[3]) * (positions(weights, 2) == 0)
+    return torch.where(COPIED.is_set(status)[:, None, None, None], fallback, weights)
 
 
 def postfiltered(fit: Fit, mixture: Mixture, postfilter: nn.Module | None) -> Fit:

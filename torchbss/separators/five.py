@@ -11,8 +11,8 @@ from .._util.checks import check_choice
 from ..functional.filters import check_block
 from ..functional.solves import least_eigenvector
 from ..linalg import dot, unit
+from ..ops import fused
 from ..priors import Gauss
-from ..priors.weighting import paired
 from ..rules import Rate, RuleState
 from ..stages.base import Choice
 from ..stages.mixture import Mixture
@@ -65,30 +65,42 @@ class FIVE(Separator):
 
     def iteration(self, mixture: Mixture, *settings: Tensor) -> Iteration:
         frames, weighting = mixture.frames, mixture.weighting
-        start = unit(mixture.start @ mixture.colour).to(frames.dtype)
-        image = unit(mixture.image).to(start.dtype)
+        start, image = _units(mixture.start, mixture.colour, mixture.image, frames.dtype)
 
-        def both_weights(v: Tensor) -> tuple[Tensor, Tensor]:
+        def both_weights(v: Tensor) -> Tensor:
             """The talker's, and a Gaussian's for what the filter leaves of the reference."""
-            rest = image - dot(image, v) * v
+            rows = _with_rest(v, image)
             if weighting.pooled:  # One pass over the data serves both.
-                talker, power = frames.power(torch.cat([v, rest], 2), pooled=True).split(1, 2)
+                talker, power = frames.power(rows, pooled=True).split(1, 2)
                 weight = weighting.weigh(talker)
             else:
-                weight, power = weighting.weights(v), frames.power(rest, pooled=True)
-            usual = power.sum(3, keepdim=True) * frames.inverse_length.real + ROUNDING * frames.bins
-            return weight, 1 / (power / usual + BACKGROUND_FLOOR)
+                weight, power = weighting.weights(v), frames.power(rows[:, :, 1:], pooled=True)
+            return _with_background(weight, power, frames.inverse_length, frames.bins)
 
-        def step(v: Tensor, memory: RuleState, _: Rate) -> tuple[Tensor, RuleState, Tensor]:
+        def step(v: Tensor, memory: RuleState, _: Rate) -> tuple[Tensor, RuleState, None]:
             # Once both vary, talker and background can trade places. So without a cue, the talker
             # is found first: the memory is empty until a step has been taken.
             varies = self.background == "varying" and (memory or mixture.absence is not None)
-            pair = both_weights(v) if varies else ()
             if self.block is not None:
-                weight = by_block(weighting, v, self.block, *pair)
+                weight = by_block(weighting, v, self.block, *both_weights(v).split(1, 2) if varies else ())
             else:
-                weight = paired(*pair) if pair else weighting.weights(v)
-            new = least_eigenvector(v, mixture.inverse_power * frames.covariances(weight))
-            return new, (v,), new - v
+                weight = both_weights(v) if varies else weighting.weights(v)
+            return least_eigenvector(v, frames.covariances(weight, mixture.inverse_power)), (v,), None
 
         return Iteration(start, (), repeated(step), rows=lambda v: v)
+
+
+@fused(start="freq 1 mic", colour="freq mic mic", image="freq 1 mic")
+def _units(start: Tensor, colour: Tensor, image: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return unit(start @ colour).to(dtype), unit(image).to(dtype)
+
+
+@fused(v="freq 1 mic", image="freq 1 mic")
+def _with_rest(v: Tensor, image: Tensor) -> Tensor:
+    return torch.cat([v, image - dot(image, v) * v], 2)
+
+
+@fused(weight="freq 1 frame", power="1 1 frame", inverse_length="1 1 1")
+def _with_background(weight: Tensor, power: Tensor, inverse_length: Tensor, bins: int) -> Tensor:
+    usual = power.sum(3, keepdim=True) * inverse_length.real + ROUNDING * bins
+    return torch.cat([weight, (1 / (power / usual + BACKGROUND_FLOOR)).expand_as(weight)], 2)

@@ -21,7 +21,8 @@ POLL = 20
 SEGMENT = 10  # The backward pass holds this many iterations, and recomputes the earlier ones.
 
 # From W, the rule's state and a step size to the next W and state, and the gradient behind them.
-Step = Callable[[Tensor, RuleState, Rate], tuple[Tensor, RuleState, Tensor]]
+# A step that follows no gradient gives None, and the change of W then stands for it.
+Step = Callable[[Tensor, RuleState, Rate], tuple[Tensor, RuleState, Tensor | None]]
 # The same over one or more step sizes, which a kernel can do without coming back to Python.
 Steps = Callable[[Tensor, RuleState, Sequence[Rate]], tuple[Tensor, RuleState, Tensor]]
 
@@ -31,12 +32,12 @@ def repeated(step: Step) -> Steps:
         W: Tensor, memory: RuleState, rates: Sequence[Rate]
     ) -> tuple[Tensor, RuleState, Tensor]:
         for rate in rates:
-            shape, (W, memory, gradient) = W.shape, step(W, memory, rate)
-            if W.shape != shape:
+            before, (W, memory, gradient) = W, step(W, memory, rate)
+            if W.shape != before.shape:
                 raise ValueError(
-                    f"a step must keep the shape of its filters, {(*shape,)}, got {(*W.shape,)}"
+                    f"a step must keep the shape of its filters, {(*before.shape,)}, got {(*W.shape,)}"
                 )
-        return W, memory, gradient
+        return W, memory, W - before if gradient is None else gradient
 
     return steps
 

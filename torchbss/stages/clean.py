@@ -4,6 +4,7 @@ from torch import Tensor
 
 from .._util.branches import maybe
 from ..linalg import abs2, inverse, norm2, ramp, unit
+from ..ops import fused
 from .mixture import Mixture
 
 # A clean recording passes each of these, which go from not at all to fully.
@@ -17,20 +18,13 @@ SHORT_COHERENCE, SHORT_SPARSITY = 5.0, 200.0
 QUIET = 1e-4  # Powers this far under their mean are not told apart.
 
 
-def unless_clean(Y: Tensor, sounding: Tensor, mixture: Mixture) -> Tensor:
+def unless_clean(Y: Tensor, sounding: Tensor, mixture: Mixture, exempt: Tensor) -> Tensor:
     """Fade a single output to the reference microphone as the noise vanishes."""
-    frames, good = mixture.frames, ~mixture.dropped
-    emphasis = mixture.level.to(Y.real.dtype) ** 2
-    channels = unit(mixture.colour).to(Y.dtype) * good[:, None, :, None]
-    count = good.sum(1).view(-1, 1, 1, 1).clamp_min(2)
-    coherence = (emphasis * abs2(channels @ channels.mH).sum((2, 3), keepdim=True)).mean(
-        1, keepdim=True
-    )
-    inverse_length = frames.inverse_length.real
-    coherence = (coherence - count) / (count * (count - 1)) + SHORT_COHERENCE * inverse_length
-    clean = ramp(coherence, *COHERENCE)
+    frames, inverse_length = mixture.frames, mixture.frames.inverse_length.real
+    clean = _coherent(mixture.colour, mixture.level, mixture.dropped, inverse_length, exempt)
     if not maybe(clean):
         return Y
+    emphasis, good = mixture.level.to(clean.dtype) ** 2, ~mixture.dropped
 
     def mean(values: Tensor) -> Tensor:
         return (sounding * values).sum(3, keepdim=True) / sounding.sum(3, keepdim=True).clamp_min(1)
@@ -49,3 +43,16 @@ def unless_clean(Y: Tensor, sounding: Tensor, mixture: Mixture) -> Tensor:
         absent = (emphasis * mean(mixture.absence[:, :, :1] * relative)).mean(1, keepdim=True)
         clean = clean * ramp(10 * (absent + QUIET).log10(), *ABSENCE)
     return Y + clean * (mixture.project(mixture.image) - Y)
+
+
+@fused(colour="freq mic mic", level="freq 1 1", dropped="mic", inverse_length="1 1 1", exempt="")
+def _coherent(
+    colour: Tensor, level: Tensor, dropped: Tensor, inverse_length: Tensor, exempt: Tensor
+) -> Tensor:
+    """From zero to one, how far there is only one source, (batch, 1, 1, 1)."""
+    dtype, count = inverse_length.dtype, (~dropped).sum(1).clamp_min(2)[:, None, None, None]
+    channels = unit(colour).to(dtype.to_complex()) * ~dropped[:, None, :, None]
+    alike = abs2(channels @ channels.mH).sum((2, 3), keepdim=True)
+    coherence = (level.to(dtype) ** 2 * alike).mean(1, keepdim=True)
+    coherence = (coherence - count) / (count * (count - 1)) + SHORT_COHERENCE * inverse_length
+    return ramp(coherence, *COHERENCE).masked_fill(exempt[:, None, None, None], 0)

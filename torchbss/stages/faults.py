@@ -7,10 +7,11 @@ healthy microphone may be quiet, far off or turned away, but what happens there 
 import torch
 from torch import Tensor
 
-from .._util.branches import maybe, worth_doing
+from .._util.axes import indices, positions, ranked
+from .._util.branches import maybe
 from .._util.checks import Lengths, check_count, check_lengths, check_spectra
-from ..linalg import diagonal, dot, identity_like, inverse, inverse_root, norm2, off_diagonal, unit
-from ..ops import Frames, valid
+from ..linalg import dot, inverse, norm2, off_diagonal, unit
+from ..ops import Frames, fused
 from .base import Stage
 from .channels import Channels
 
@@ -47,37 +48,21 @@ class FaultDetector(Stage):
     def forward(self, X: Tensor, lengths: Lengths = None, found: Channels | None = None) -> Tensor:
         """A separator passes what it has `found` already."""
         found = found or Channels(check_spectra(X), check_lengths(lengths, X, "frame"))
-        return _broken(
-            found.frames, found.covariance, found.whiten, found.live, self.least_channels
-        )
+        return _broken(found, self.least_channels)
 
 
-def _broken(frames: Frames, C: Tensor, D: Tensor, live: Tensor, least: int) -> Tensor:
+def _broken(found: Channels, least: int) -> Tensor:
+    live, frames = found.live, found.frames
     if frames.bins < LEAST_BINS or live.shape[1] < least:
         return torch.zeros_like(live)
-    power = diagonal(C)[..., None]
-    emphasis = (power * inverse(power.sum(1, keepdim=True))).mean(2, keepdim=True).sqrt()
-    emphasis = emphasis * inverse(emphasis.sum(1, keepdim=True))
-    # Per channel, what the others cannot predict and then all of it, as powers with a mean of one.
-    rows = torch.cat([unit(D.mH) @ D, identity_like(C) * inverse_root(power)], 2)
-    both = frames.power(rows * emphasis.sqrt(), pooled=True)[:, 0]
-    powers = torch.stack(both[..., ::STRIDE].chunk(2, 1))
+    unpredicted, heard, _, emphasis = found.probes
+    powers = unpredicted[..., ::STRIDE], heard[..., ::STRIDE]
+    suspect, bursting, dipping, counted, excess, *centred = _suspects(*powers, frames.lengths, live)
+    if not maybe(suspect):
+        return suspect
 
-    counted = valid(frames.lengths, both.shape[2])[:, None, ::STRIDE] & live[..., None]
-    counted &= (powers[1] * counted).sum(1, keepdim=True) > 0  # Digital silence says nothing.
-    levels = torch.where(counted, 10 * (powers + QUIET).log10(), torch.nan)
-    gaps = _against_the_others(levels)
-    excess, dipping = (gaps[0] - RISE).clamp_min(0), _dropouts(gaps[1], levels[1])
-    bursting = excess.nanmean(2) > BURSTS
-    if not worth_doing(bursting | dipping):
-        return bursting
-    centred, count = (levels - levels.nanmean(3, keepdim=True)).nan_to_num(), live.sum(1, True)
-    bursting &= _shared(*unit(centred)) < SHARED
-    if not maybe(bursting | dipping):
-        return bursting
-
-    hot = excess.nan_to_num()[..., torch.arange(both.shape[2], device=C.device) // STRIDE]
-    coherence = _coherence(frames, D, emphasis, hot, both.chunk(2, 1)[0], count)
+    hot, count = excess[..., indices(heard, heard.shape[2]) // STRIDE], live.sum(1, keepdim=True)
+    coherence = _coherence(frames, found.whiten, emphasis, hot, unpredicted, count)
     bursting &= coherence < torch.where(count > 2, *COHERENT)
     trusted = counted & ~(bursting | dipping)[..., None]
     witnesses = [_agree(part, trusted) for part in centred]
@@ -87,35 +72,56 @@ def _broken(frames: Frames, C: Tensor, D: Tensor, live: Tensor, least: int) -> T
     return broken & live & enough & (broken.sum(1, keepdim=True) < count)
 
 
+@fused(unpredicted="mic frame", heard="mic frame", lengths="", live="mic")
+def _suspects(unpredicted: Tensor, heard: Tensor, lengths: Tensor, live: Tensor) -> tuple:
+    """The channels that burst or dip, and each kind alone. Then for each of their frames: whether
+    it counts, by how many dB it bursts, and both its levels less their means.
+    """
+    counted = (STRIDE * positions(heard, 2) < lengths[:, None, None]) & live[..., None]
+    counted = counted & ((heard * counted).sum(1, keepdim=True) > 0)  # Silence says nothing.
+    levels = [torch.where(counted, 10 * (p + QUIET).log10(), torch.nan) for p in (unpredicted, heard)]
+    rise, gap = map(_against_the_others, levels)
+    excess, dipping = (rise - RISE).clamp_min(0), _dropouts(gap, levels[1])
+    centred = [_known(level - _mean(level)) for level in levels]
+    bursting = (_mean(excess)[..., 0] > BURSTS) & (_shared(*map(unit, centred)) < SHARED)
+    return bursting | dipping, bursting, dipping, counted, _known(excess), *centred
+
+
+# In levels (batch, mic, frame), NaN stands for a frame that does not count.
+
+
+def _known(levels: Tensor) -> Tensor:
+    return levels.masked_fill(levels.isnan(), 0)
+
+
+def _mean(levels: Tensor) -> Tensor:
+    return _known(levels).sum(2, keepdim=True) / (~levels.isnan()).sum(2, keepdim=True)
+
+
 def _median(levels: Tensor) -> Tensor:
-    """The lower median of what is not NaN. CUDA's `nanmedian` has no deterministic form."""
-    if not torch.are_deterministic_algorithms_enabled():
-        return levels.nanmedian(-1, keepdim=True).values
-    middle = ((~levels.isnan()).sum(-1, keepdim=True) - 1).clamp_min(0) // 2
-    return levels.sort(-1).values.gather(-1, middle)
+    """The lower one."""
+    return ranked(levels, 2, ((~levels.isnan()).sum(2, keepdim=True) - 1).clamp_min(0) // 2)
 
 
 def _against_the_others(levels: Tensor) -> Tensor:
-    """Levels (..., mic, frame) less the median of the other channels, and less the usual gap."""
-    ranked = levels.sort(-2).values  # NaN comes last.
-    middle = ((levels.isfinite().sum(-2, keepdim=True) - 2) // 2).clamp_min(0)
-    lower, upper = ranked.gather(-2, middle), ranked.gather(-2, middle + 1)
-    gap = levels - torch.where(levels > lower, lower, upper)
+    """Less the median of the other channels, and less the usual gap."""
+    count = (~levels.isnan()).sum(1, keepdim=True)
+    middle = (count - 2).clamp_min(0) // 2
+    lower, upper = ranked(levels, 1, middle), ranked(levels, 1, middle + 1)
+    gap = torch.where(count > 1, levels - torch.where(levels > lower, lower, upper), torch.nan)
     return gap - _median(gap)
 
 
 def _shared(unpredicted: Tensor, heard: Tensor) -> Tensor:
     """The best correlation with another channel, for levels of mean zero and norm one."""
-    correlation = (unpredicted[:, :, None] * heard[:, None]).sum(3)
-    return off_diagonal(correlation).amax(2)
+    return off_diagonal(unpredicted @ heard.mT).amax(2)
 
 
 def _dropouts(gap: Tensor, heard: Tensor) -> Tensor:
-    usual, spread = _median(torch.stack([heard, gap.abs()]))
-    fall = usual - heard
-    deep = torch.minimum(-gap, fall) > DIP + SPREADS * spread
+    fall = _median(heard) - heard
+    deep = torch.minimum(-gap, fall) > DIP + SPREADS * _median(gap.abs())
     alone = fall + gap < DIP  # In a pause, any faint source can set the channels apart.
-    return (deep & alone).sum(2) >= (RARE * heard.isfinite().sum(2)).clamp_min(1)
+    return (deep & alone).sum(2) >= (RARE * (~heard.isnan()).sum(2)).clamp_min(1)
 
 
 def _coherence(

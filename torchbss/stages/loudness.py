@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from .._util.eager import without_autocast
-from ..linalg import diagonal, inverse, inverse_root
+from .._util.axes import positions
+from ..linalg import diagonal, inverse
+from ..ops import fused
 from .channels import Channels
 from .faults import LEAST_BINS, LEAST_FRAMES
-from .offset import OFFSET_BINS
 
 QUIET = 1e-4  # Powers this far under their mean are not told apart.
 EDGE = 3  # frames at either end, which reach past the recording
@@ -26,21 +25,21 @@ class Loudness(NamedTuple):
 
     @staticmethod
     def of(found: Channels) -> "Loudness":
-        frames, C = found.frames, found.covariance
-        gains = inverse_root(diagonal(C))
-        gains[:, :OFFSET_BINS] = 0
-        power = frames.power(gains.to(C.dtype).diag_embed(), pooled=True)[:, 0]
-        time = torch.arange(power.shape[2], device=power.device)
-        inside = (time >= EDGE) & (time < frames.lengths.view(-1, 1, 1) - EDGE)
-        counted = (power.sum(1, keepdim=True) > 0) & inside
-        total = counted.sum(2, keepdim=True).clamp_min(1)
-        counted &= (total >= LEAST_FRAMES) & (frames.bins >= LEAST_BINS)
-        scale = total * inverse((power * counted).sum(2, keepdim=True))
-        levels = 10 * (power * scale + QUIET).log10() * counted
-        means = levels.sum(2, keepdim=True) / total
-        centred = (levels - means) * counted
-        with without_autocast(power):
-            gram = centred @ centred.mT / total
-        own = diagonal(gram)
-        distances = (own[:, None] + own[..., None] - 2 * gram).clamp_min(0).sqrt()
-        return Loudness(levels, counted, total, means, distances)
+        return Loudness(*_measured(found.probes.flat, found.frames.lengths, found.frames.bins))
+
+
+@fused(power="mic frame", lengths="")
+def _measured(power: Tensor, lengths: Tensor, bins: int) -> tuple[Tensor, ...]:
+    time = positions(power, 2)
+    inside = (time >= EDGE) & (time < lengths[:, None, None] - EDGE)
+    counted = (power.sum(1, keepdim=True) > 0) & inside
+    total = counted.sum(2, keepdim=True).clamp_min(1)
+    counted = counted & (total >= LEAST_FRAMES) & (bins >= LEAST_BINS)
+    scale = total * inverse((power * counted).sum(2, keepdim=True))
+    levels = 10 * (power * scale + QUIET).log10() * counted
+    means = levels.sum(2, keepdim=True) / total
+    centred = (levels - means) * counted
+    gram = centred @ centred.mT / total
+    own = diagonal(gram)
+    distances = (own[:, None] + own[..., None] - 2 * gram).clamp_min(0).sqrt()
+    return levels, counted, total, means, distances

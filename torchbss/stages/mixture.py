@@ -12,20 +12,19 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from .._util.branches import worth_doing
-from .._util.checks import Lengths, check_filters, check_lengths, check_spectra
+from .._util.axes import positions, ranked
+from .._util.checks import Lengths, check_filters, check_lengths, check_reference, check_spectra
 from ..cues import Cue, Direction, part_of
 from ..functional import Filters, apply_filters
-from ..functional.filters import selector_of
 from ..functional.solves import least_eigenvector
 from ..linalg import inverse, inverse_root, norm2, unit
-from ..ops import Frames, cleared
+from ..ops import Frames, cleared, fused
 from ..priors.weighting import Weighting
 from .base import Choice, check_stage, chosen
 from .channels import Channels, reference_row
 from .faults import FaultDetector
 from .guidance import Aim, absence_from, aim_of, presence_along
-from .reference import clearest, polarity
+from .reference import clearest, low_bins, polarity
 from .screening import Clarity, screen_channels
 from .start import distortionless
 from .status import Status
@@ -115,9 +114,9 @@ class Mixture:
         own, L, mics = copy(self), self.colour, self.frames.channels
         own.frames = frames = copy(self.frames)
         own.weighting = Weighting(prior, frames, absence, self.sample_rate)
-        own.inverse_power = inverse(self.level[..., None].to(frames.dtype.to_real()) ** 2)
+        own.inverse_power = _inverse_power(self.level, frames.dtype.to_real())
         if self.aim.presence is not None and absence is not None:
-            first, V = unit(self.start @ L), own.inverse_power * frames.covariances(absence)
+            first, V = unit(self.start @ L), frames.covariances(absence, own.inverse_power)
             each = [least_eigenvector(first.to(frames.dtype), part) for part in V.split(1, 2)]
             v = torch.cat(each, 2).to(L.dtype)
             steering = v @ L.mH
@@ -130,20 +129,14 @@ class Mixture:
         """Give each output of these filters a reference that hears it. The first is the item's."""
         if self.is_pinned or self.frames.channels == 1:
             return
-        usual, emphasis = self.reference, self.level.detach().square()
-        found = clearest(self.white(W), self.colour, emphasis, ~self.dropped, usual)
-        if worth_doing(moved := (found != usual[:, None]).any(1)):
-            self.references, self.selector = found, selector_of(found[:, 0], self.colour)
-            self.image = self.selector @ self.colour
-            self.status = self.status | Status.CLEARER_REFERENCE.where(moved)
-            self.__dict__.pop("X", None)
+        W = check_filters(W, *self.colour.shape[:3])
+        found = _references(W, self.colour, self.level, self.dropped, self.selector, self.status)
+        self.references, self.selector, self.image, self.status = found
+        self.__dict__.pop("X", None)
 
     def images(self) -> Tensor:
         """`image` for each source's reference, (batch, freq, source or 1, mic)."""
-        if self.references is None:
-            return self.image
-        _, bins, mics, _ = self.colour.shape
-        return self.colour.gather(2, self.references[:, None, :, None].expand(-1, bins, -1, mics))
+        return self.image if self.references is None else _images(self.colour, self.references)
 
     def apply(self, W: Tensor | Filters) -> Tensor:
         """The outputs of filters on the microphones, (batch, freq, source, frame)."""
@@ -153,11 +146,11 @@ class Mixture:
 
     def white(self, W: Tensor) -> Tensor:
         """Filters on the microphones as filters on D x."""
-        return check_filters(W, *self.colour.shape[:3]).to(self.colour.dtype) @ self.colour
+        return product(check_filters(W, *self.colour.shape[:3]), self.colour)
 
     def project(self, rows: Tensor, last_use: bool = False) -> Tensor:
         """The outputs of filters on D x."""
-        return self.frames.project(rows * inverse(self.level), last_use).spectra()
+        return self.frames.project(_unlevelled(rows, self.level, self.frames.dtype), last_use).spectra()
 
     def mixing_of(self, Y: Tensor) -> Tensor:
         """The least-squares mixing vectors of any outputs, (batch, freq, mic, source)."""
@@ -180,47 +173,120 @@ def analyse(
 ) -> Mixture:
     """Screen the channels, choose the reference and the start, and whiten and level the data."""
     found = Channels(X, lengths)
-    unheard = torch.zeros_like(found.dead)
-    if screen is not None:
-        unheard = screen_channels(found, screen, X, lengths, clarity)
-    frames, L, D, dropped = found.frames, found.colour, found.whiten, found.dropped
+    unheard = found.broken if screen is None else screen_channels(found, screen, X, lengths, clarity)
+    frames, L, D, (dropped, status) = found.frames, found.colour, found.whiten, found.outcome()
+    check_reference(reference or 0, X.shape[2])
     # A reference that the user chose may be broken, since it only sets the scale.
-    usable, live, wanted = ~(dropped if reference is None else found.dead), ~dropped, reference or 0
-    selector, status = selector_of(wanted, L), found.status()
-    hearing = live & ~unheard
-    lost, deaf = ~usable[:, wanted], live[:, wanted] & ~hearing[:, wanted] & (reference is None)
-    if worth_doing(lost | deaf):
-        masks = usable & ~deaf[:, None], hearing
-        selector = reference_row(wanted, *(m[:, None, None].to(L.real.dtype) for m in masks))
-        status = status | Status.DEAD_REFERENCE.where(lost) | Status.CLEARER_REFERENCE.where(deaf)
-    selector = selector.to(L.dtype)
-    image, heard_by = selector @ L, live
-    if not has_start and not isinstance(cue[0], Tensor):  # Those know of the wiring.
-        heard_by = live if isinstance(cue[0], Direction) else hearing
-        heard_by = heard_by * polarity(found.covariance, selector, sample_rate)
+    masks = dropped, unheard, dropped if reference is None else found.dead
+    selector, image, status = _selected(L, *masks, status, reference or 0, reference is None)
 
-    # Only the direction counts: every start gets the norm of a vector of ones.
-    steering = X.shape[2] ** 0.5 * unit((aim.steering.mH * heard_by[:, None, None]).to(L.dtype))
+    knows_wiring = has_start or isinstance(cue[0], Tensor)
+    low = found.covariance.detach()[:, 1 : 1 + low_bins(X.shape[1], sample_rate)]
+    deaf = None if knows_wiring or isinstance(cue[0], Direction) else unheard
+    steering = _steering(aim.steering, selector, dropped, deaf, None if knows_wiring else low)
     presence = aim.presence
     if cue[0] is not None and presence is None:
-        presence = presence_along(steering, frames, found.covariance, live)
-    start = distortionless(steering @ D.mH) @ D if mpdr else distortionless(steering)
-    power, heard = norm2(start @ L), norm2(image)
-    if worth_doing(cancelled := power <= CANCELLED * heard):
-        steering, start = (torch.where(cancelled, selector, row) for row in (steering, start))
-        power = torch.where(cancelled, heard, power)
-    level = _level(power[:, :, :1], balance)
-    white = frames.project(level * D, last_use=True)
+        presence = presence_along(steering, frames, found.covariance, ~dropped)
+    loudest = int(NARROW * X.shape[1])
+    steering, start, level, rows = _started(
+        steering, selector, image, L, D, balance, loudest, mpdr, X.dtype
+    )
+    white = frames.project(rows, last_use=True)
     parts = steering, start, presence, selector, image, dropped, status
     asked = has_start or cue[0] is not None, cue, reference is not None or screen is None
     return Mixture(X, aim, white, L, D, level, *parts, sample_rate, *asked)
 
 
-def _level(power: Tensor, balance: float) -> Tensor:
+@fused(rows="freq source mic", M="freq mic mic")
+def product(rows: Tensor, M: Tensor) -> Tensor:
+    """In the precision of M."""
+    return rows.to(M.dtype) @ M
+
+
+@fused(colour="freq mic mic", references="source")
+def _images(colour: Tensor, references: Tensor) -> Tensor:
+    """The filters on D x that give some microphones, (batch, source)."""
+    return (positions(colour, 3) == references[:, None, :, None]).to(colour.dtype) @ colour
+
+
+@fused(rows="freq source mic", level="freq 1 1")
+def _unlevelled(rows: Tensor, level: Tensor, dtype: torch.dtype) -> Tensor:
+    return (rows * inverse(level)).to(dtype)
+
+
+@fused(level="freq 1 1")
+def _inverse_power(level: Tensor, dtype: torch.dtype) -> Tensor:
+    return inverse(level[..., None].to(dtype) ** 2)
+
+
+@fused(
+    W="freq source mic", L="freq mic mic", level="freq 1 1", dropped="mic", selector="1 1 mic", status=""
+)
+def _references(
+    W: Tensor, L: Tensor, level: Tensor, dropped: Tensor, selector: Tensor, status: Tensor
+) -> tuple[Tensor, ...]:
+    """Each output's, and with them the new selector, image and status."""
+    usual = selector.real.argmax(3)[:, 0, 0]
+    found = clearest(product(W, L), L, level.detach().square(), ~dropped, usual)
+    selector = (positions(selector, 3) == found[:, 0, None, None, None]).to(L.dtype)
+    moved = (found != usual[:, None]).any(1)
+    return found, selector, selector @ L, status | Status.CLEARER_REFERENCE.where(moved)
+
+
+@fused(L="freq mic mic", dropped="mic", unheard="mic", unusable="mic", status="")
+def _selected(
+    L: Tensor, dropped: Tensor, unheard: Tensor, unusable: Tensor, status: Tensor, wanted: int, may_move: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The selector of the reference, its image, and the new status."""
+    lost, deaf = unusable[:, wanted], (unheard & ~dropped)[:, wanted] & may_move
+    masks = ~unusable & ~deaf[:, None], ~dropped & ~unheard
+    selector = reference_row(wanted, *(m[:, None, None].to(L.real.dtype) for m in masks)).to(L.dtype)
+    status = status | Status.DEAD_REFERENCE.where(lost) | Status.CLEARER_REFERENCE.where(deaf)
+    return selector, selector @ L, status
+
+
+@fused(vectors="freq mic talker", selector="1 1 mic", dropped="mic", deaf="mic", low="bin mic mic")
+def _steering(
+    vectors: Tensor, selector: Tensor, dropped: Tensor, deaf: Tensor | None, low: Tensor | None
+) -> Tensor:
+    """Rows without the dropped and any `deaf` channels, and with the polarity that `low` shows.
+
+    Only the direction counts, so each gets the norm of a vector of ones.
+    """
+    heard_by = ~dropped if deaf is None else ~dropped & ~deaf
+    heard_by = heard_by if low is None else heard_by * polarity(low, selector)
+    rows = (vectors.mH * heard_by[:, None, None]).to(selector.dtype)
+    return rows.shape[3] ** 0.5 * unit(rows)
+
+
+@fused(
+    steering="freq talker mic", selector="1 1 mic", image="freq 1 mic", L="freq mic mic", D="freq mic mic"
+)
+def _started(
+    steering: Tensor,
+    selector: Tensor,
+    image: Tensor,
+    L: Tensor,
+    D: Tensor,
+    balance: float,
+    loudest: int,
+    mpdr: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    """The steering rows and their filters, the level, and the filters that give u."""
+    start = distortionless(steering @ D.mH) @ D if mpdr else distortionless(steering)
+    power, heard = norm2(start @ L), norm2(image)
+    cancelled = power <= CANCELLED * heard
+    steering, start = (torch.where(cancelled, selector, row) for row in (steering, start))
+    level = _level(torch.where(cancelled, heard, power)[:, :, 0, None], balance, loudest)
+    return steering, start, level, (level * D).to(dtype)
+
+
+def _level(power: Tensor, balance: float, loudest: int) -> Tensor:
     """The amplitude of each bin: its own at a `balance` of zero, the same for all at one."""
-    # A hum or an offset fills a few bins, and must not outweigh all the others.
-    loudest = power.topk(int(NARROW * power.shape[1]) + 1, dim=1).values
-    power = torch.minimum(power, loudest[:, -1:] + CANCELLED * loudest[:, :1])
+    # A hum or an offset fills the few `loudest` bins, and must not outweigh all the others.
+    usual = ranked(power, 1, power.shape[1] - 1 - loudest)
+    power = torch.minimum(power, usual + CANCELLED * power.amax(1, keepdim=True))
     occupied = power > 0
     amplitude = torch.where(occupied, power, 1) ** ((1 - balance) / 2) * occupied
     return amplitude * inverse_root(amplitude.square().mean(1, keepdim=True))

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from .._util.branches import maybe
 from .._util.checks import Lengths, check_lengths, check_wave
 from ..linalg import diagonal, identity_like, norm2, unit
-from ..ops import cleared
+from ..ops import cleared, fused
 from .base import Stage
 
 OFFSET_BINS = 4  # a window spreads a DC offset over no more than these
@@ -25,9 +25,18 @@ class RemoveOffset(Stage):
         wave = wave if lengths is None else cleared(wave, check_lengths(lengths, wave, "sample"))
         if wave.shape[1] == 1:
             return wave
-        sounding = (wave.detach().abs().sum(1, keepdim=True) != 0).to(wave.dtype)
-        offset = wave.sum(-1, keepdim=True) / sounding.sum(-1, keepdim=True).clamp_min(1)
-        return torch.addcmul(wave, offset, sounding, value=-1)
+        sounding = _sounding(wave.detach())
+        return _less_mean(wave, sounding, *(x.sum(2, keepdim=True) for x in (wave, sounding)))
+
+
+@fused(wave="mic sample")
+def _sounding(wave: Tensor) -> Tensor:
+    return (wave.abs().sum(1, keepdim=True) != 0).to(wave.dtype)
+
+
+@fused(wave="mic sample", sounding="1 sample", total="mic 1", count="1 1")
+def _less_mean(wave: Tensor, sounding: Tensor, total: Tensor, count: Tensor) -> Tensor:
+    return torch.addcmul(wave, total / count.clamp_min(1), sounding, value=-1)
 
 
 def without_frame_offsets(X: Tensor) -> Tensor:
@@ -40,14 +49,19 @@ def without_frame_offsets(X: Tensor) -> Tensor:
 
 def offset_filter(X: Tensor, lengths: Tensor, C: Tensor) -> Tensor | None:
     """For spectra from any window: projections (batch, freq, mic, mic), if any bin needs one."""
-
-    def mean(X: Tensor) -> Tensor:
-        total = cleared(X[:, :OFFSET_BINS], lengths).sum(3)
-        return total.to(C.dtype) / lengths.clamp_min(1)[:, None, None]
-
-    offset, power = mean(X.detach()), diagonal(C)[:, :OFFSET_BINS].sum(2, keepdim=True)
-    steady = (2 * norm2(offset) > power) & (lengths >= OFFSET_FRAMES)[:, None, None]
-    if X.shape[2] == 1 or not maybe(steady):
+    low = X[:, :OFFSET_BINS]
+    if X.shape[2] == 1 or not maybe(steady := _is_steady(low, lengths, C[:, :OFFSET_BINS])):
         return None
-    direction = pad(unit(mean(X)) * steady, (0, 0, 0, X.shape[1] - steady.shape[1]))[..., None]
+    direction = unit(_mean(low, lengths, C.dtype)) * steady
+    direction = pad(direction, (0, 0, 0, X.shape[1] - steady.shape[1]))[..., None]
     return identity_like(C) - direction @ direction.mH
+
+
+def _mean(X: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
+    return cleared(X, lengths).sum(3).to(dtype) / lengths.clamp_min(1)[:, None, None]
+
+
+@fused(X="bin mic frame", lengths="", C="bin mic mic")
+def _is_steady(X: Tensor, lengths: Tensor, C: Tensor) -> Tensor:
+    offset, power = _mean(X.detach(), lengths, C.dtype), diagonal(C).sum(2, keepdim=True)
+    return (2 * norm2(offset) > power) & (lengths >= OFFSET_FRAMES)[:, None, None]

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._util.branches import maybe
+from .._util.axes import positions, window
 from .._util.checks import check_flag, check_range
 from .._util.smoothing import smooth
-from ..linalg import diagonal, inverse_root
-from ..priors.weighting import with_absence
+from ..linalg import abs2, inverse_root
+from ..ops import cleared, fused
 from .base import Stage
 from .clean import unless_clean
 from .mixture import Mixture
@@ -17,6 +17,7 @@ FLOOR = 1e-2  # as in `priors.Gauss`
 SIGNAL_SPAN, NOISE_SPAN = (5, 3), (9, 3)  # bins and frames that a power is averaged over
 OVERSHOOT = 1.6
 TINY = 1e-10
+COPIED = Status.TOO_SHORT | Status.DIVERGED | Status.ONE_CHANNEL  # Such items are left alone.
 
 
 class WienerPostFilter(Stage):
@@ -38,16 +39,43 @@ class WienerPostFilter(Stage):
     def forward(self, Y: Tensor, mixture: Mixture) -> Tensor:
         if mixture.frames.channels == 1:
             return Y
-        outputs, total = mixture.frames.holding(Y), mixture.frames.energy()
-        scale = mixture.level[..., 0] * inverse_root(diagonal(outputs.covariance()))
-        power = outputs.power(scale.diag_embed(), pooled=False)  # on the scale of `total`
-        pooled, sounding = power.mean(1, keepdim=True), total.sum(1, keepdim=True) > 0
-        pauses = with_absence(sounding / (pooled + FLOOR) ** 2, mixture.absence)
-        rejected = smooth((total - power).clamp_min(0), *NOISE_SPAN)
-        in_pauses = [(pauses * part).sum(3, keepdim=True) for part in (power, rejected)]
-        noise = OVERSHOOT * in_pauses[0] / (in_pauses[1] + TINY) * rejected
-        cleaned = Y * (1 - noise / (smooth(power, *SIGNAL_SPAN) + TINY)).clamp_min(self.least_gain)
+        frames, copied = mixture.frames, COPIED.is_set(mixture.status)
+        given = frames.energy(), mixture.level, mixture.absence, frames.lengths, copied
+        cleaned, sounding = _gated(Y, *given, self.least_gain)
         if self.pass_clean and Y.shape[2] == 1:
-            cleaned = unless_clean(cleaned, sounding, mixture)
-        copied = (Status.TOO_SHORT | Status.DIVERGED | Status.ONE_CHANNEL).is_set(mixture.status)
-        return torch.where(copied.view(-1, 1, 1, 1), Y, cleaned) if maybe(copied) else cleaned
+            return unless_clean(cleaned, sounding, mixture, copied)
+        return cleaned
+
+
+@fused(
+    Y="freq source frame",
+    total="freq 1 frame",
+    level="freq 1 1",
+    absence="freq talker frame",
+    lengths="",
+    copied="",
+)
+def _gated(
+    Y: Tensor,
+    total: Tensor,
+    level: Tensor,
+    absence: Tensor | None,
+    lengths: Tensor,
+    copied: Tensor,
+    least_gain: float,
+) -> tuple[Tensor, Tensor]:
+    """The outputs, and the frames that are not digital silence."""
+    inside = cleared(Y, lengths)
+    energy = abs2(inside.to(level.dtype.to_complex())).sum(3, keepdim=True)
+    scale = level * inverse_root(energy / lengths.clamp_min(1)[:, None, None, None])
+    power = abs2(inside * scale.to(total.dtype))  # on the scale of `total`
+    pooled, sounding = power.mean(1, keepdim=True), total.sum(1, keepdim=True) > 0
+    pauses = sounding / (pooled + FLOOR) ** 2
+    if absence is not None:  # Outputs beyond the cue's talkers keep their own.
+        cued = positions(pauses, 2) < absence.shape[2]
+        pauses = pauses * torch.where(cued, window(absence, 2, 0, pauses.shape[2]), 1)
+    rejected = smooth((total - power).clamp_min(0), *NOISE_SPAN)
+    in_pauses = [(pauses * part).sum(3, keepdim=True) for part in (power, rejected)]
+    noise = OVERSHOOT * in_pauses[0] / (in_pauses[1] + TINY) * rejected
+    gain = (1 - noise / (smooth(power, *SIGNAL_SPAN) + TINY)).clamp_min(least_gain)
+    return Y * gain.masked_fill(copied[:, None, None, None], 1), sounding

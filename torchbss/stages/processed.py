@@ -8,9 +8,11 @@ does. But it is made from them, so unlike a headset's its phase follows from the
 import torch
 from torch import Tensor
 
+from .._util.axes import ranked
 from .._util.branches import maybe
 from ..linalg import abs2, inverse, inverse_root
-from ..ops import cleared, lay_out
+from ..ops import cleared, fused, lay_out
+from .channels import Channels
 from .loudness import Loudness
 
 APART, UNLIKE = 1.0, 2.5  # dB from the other channels, and times their own distance
@@ -20,16 +22,16 @@ PREDICTED = 0.68  # the share of its phase, beyond chance
 OVERLAP = 2  # So many frames hold one frame's worth of independent data.
 
 
-def processed_channels(X: Tensor, lengths: Tensor, loudness: Loudness, live: Tensor) -> Tensor:
+def processed_channels(X: Tensor, found: Channels, loudness: Loudness) -> Tensor:
     """A mask, (batch, mic), from spectra (batch, freq, mic, frame)."""
-    if live.shape[1] < 3:
-        return torch.zeros_like(live)
-    odd = _apart(loudness, live)
+    if X.shape[2] < 3:
+        return found.processed
+    odd, lengths = _apart(loudness.distances, found.live, found.broken), found.frames.lengths
     if not maybe(odd):
         return odd
     X = cleared(X[:, 1 : X.shape[1] // 2 : max(X.shape[1] // (2 * BINS), 1)], lengths)
     X = X * inverse(X.abs().amax(3, keepdim=True))
-    power, usual = abs2(X), (live & ~odd)[:, None, :, None]
+    power, usual = abs2(X), (found.live & ~found.broken & ~odd)[:, None, :, None]
     together = (power * usual).sum(2, keepdim=True)
     frames = lay_out(X * inverse_root(torch.where(usual, together, power)), lengths)
     ridge = torch.where(usual[..., 0], 1e-3, 1e12).repeat(1, 1, len(LAGS))
@@ -42,11 +44,11 @@ def processed_channels(X: Tensor, lengths: Tensor, loudness: Loudness, live: Ten
     return odd & (chance < 0.5) & (beyond > PREDICTED * (1 - chance))
 
 
-def _apart(loudness: Loudness, live: Tensor) -> Tensor:
+@fused(distances="mic mic", live="mic", broken="mic")
+def _apart(distances: Tensor, live: Tensor, broken: Tensor) -> Tensor:
     """The channels whose loudness differs from that of the others, where those agree."""
-    gaps = loudness.distances.masked_fill(~live[:, None], torch.inf)
-    count = live.sum(1, keepdim=True)
-    middle = (count // 2)[..., None].expand(-1, live.shape[1], -1)  # The nearest is itself.
-    distance = gaps.sort(2).values.gather(2, middle)[..., 0].masked_fill(~live, torch.inf)
-    usual = distance.sort(1).values.gather(1, count // 2)
-    return live & (distance > APART) & (distance > UNLIKE * usual)
+    good = live & ~broken
+    middle = good.sum(1, keepdim=True) // 2
+    gaps = distances.masked_fill(~good[:, None], torch.inf)  # The nearest is itself.
+    distance = ranked(gaps, 2, middle[..., None])[..., 0].masked_fill(~good, torch.inf)
+    return good & (distance > APART) & (distance > UNLIKE * ranked(distance, 1, middle))

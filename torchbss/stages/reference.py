@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._util.axes import positions
 from ..linalg import abs2, diagonal, inverse_root, unit
 
 LOW = 350.0  # Hz, below which an array's microphones are in phase
@@ -10,13 +11,19 @@ OPPOSED = -0.3  # the coherence there from which a channel is inverted
 OWN, FAINT = 0.3, 0.05  # see `clearest`
 
 
-def polarity(C: Tensor, selector: Tensor, sample_rate: float | None) -> Tensor:
-    """−1 for the channels that are wired the other way round than the selected one, else 1."""
-    end = 1 + int(2 * LOW / (sample_rate or 16000) * (C.shape[1] - 1))
-    C = C[:, 1:end].detach()
+def low_bins(bins: int, sample_rate: float | None) -> int:
+    """How many above the first are low enough for `polarity`."""
+    return int(min(2 * LOW / (sample_rate or 16000), 1) * (bins - 1))
+
+
+def polarity(C: Tensor, selector: Tensor) -> Tensor:
+    """−1 for the channels that are wired the other way round than the selected one, else 1.
+
+    C is the covariance in the `low_bins`.
+    """
     scale = inverse_root(diagonal(C))[:, :, None]
-    coherence = (selector.mT * C * scale * scale.mT).real.sum(2).sum(1) / max(end - 1, 1)
-    return torch.where(coherence < OPPOSED, -1, 1)
+    coherence = (selector.mT * C * scale * scale.mT).real.sum(2).sum(1)
+    return torch.where(coherence < OPPOSED * C.shape[1], -1, 1)
 
 
 def clearest(
@@ -29,7 +36,6 @@ def clearest(
     """
     alike = abs2(unit(rows.detach()) @ unit(colour.detach()).mH)
     shares = (emphasis * alike).mean(1) * usable[:, None]
-    usual = usual[:, None].expand(-1, rows.shape[2])
-    most, best = shares.max(2)
-    moved = (most > OWN) & (shares.gather(2, usual[..., None])[..., 0] < FAINT * most)
-    return torch.where(moved, best, usual)
+    most, usual = shares.amax(2), usual[:, None]
+    at_usual = (shares * (positions(shares, 2) == usual[..., None])).sum(2)
+    return torch.where((most > OWN) & (at_usual < FAINT * most), shares.argmax(2), usual)

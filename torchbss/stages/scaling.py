@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
+from .._util.checks import check_filters
 from ..functional import Filters, projection_back
 from ..functional.solves import reference_gains
+from ..ops import fused
 from .base import Stage
-from .mixture import Mixture
+from .mixture import Mixture, product
 
 
 class ProjectionBack(Stage):
@@ -14,5 +16,11 @@ class ProjectionBack(Stage):
     def forward(self, W: Tensor | Filters, mixture: Mixture) -> Tensor | Filters:
         if isinstance(W, Filters):
             return projection_back(W, mixture.X, mixture.lengths, mixture.reference)
-        rows = mixture.white(W)  # Their data's covariance is I, so no pass over it is needed.
-        return W * reference_gains(rows, rows, mixture.images())
+        W = check_filters(W, *mixture.colour.shape[:3])
+        return _scaled(W, mixture.colour, mixture.images())
+
+
+@fused(W="freq source mic", colour="freq mic mic", images="freq source mic")
+def _scaled(W: Tensor, colour: Tensor, images: Tensor) -> Tensor:
+    rows = product(W, colour)  # Their data's covariance is I, so no pass over it is needed.
+    return W * reference_gains(rows, rows, images)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from .._util.axes import positions, ranked
 from .._util.branches import maybe
 from ..linalg import abs2, inverse
-from ..ops import cleared
+from ..ops import cleared, fused
 from .base import call
 from .channels import Channels
 from .faults import FaultDetector
@@ -45,57 +46,79 @@ def _sorted_out(
     """Mark the broken channels, and return the processed and the deaf ones."""
     is_ours, loudness = isinstance(screen, FaultDetector), Loudness.of(found)
     found.mark_broken(call(screen, X, lengths, *[found] * is_ours))
-    live, lengths = found.live & ~found.broken, found.frames.lengths
-    processed = processed_channels(X, lengths, loudness, live) if is_ours else found.processed
-    live = live & ~processed
-    deaf = _steady(loudness, live, X.shape[1])
-    deaf = deaf | _distant(loudness, live) if clarity is None else deaf
-    deaf = deaf & live & (live & ~deaf).any(1, keepdim=True)
-    if clarity is not None and X.shape[2] > 1:
-        # A headset's pauses and bursts can look like faults.
-        candidates = (found.live if is_ours else live) & ~processed
-        least = torch.where(found.broken, CLOSE, AUDIBLE).masked_fill(~candidates, torch.inf)
-        clearer, others = _clearer(X, lengths, loudness, live & ~deaf, least, clarity)
+    processed = processed_channels(X, found, loudness) if is_ours else found.processed
+    masks = found.live, found.broken, processed
+    good, deaf = _deaf(*loudness[:4], *masks, X.shape[1], clarity is None)
+    if clarity is None or X.shape[2] == 1:
+        return processed, deaf
+    asked, pair, least, nearer = _unlike(loudness.distances, good, *masks, is_ours)
+    if maybe(asked):
+        wins = asked & _second_is_clearer(X, found.frames.lengths, pair, least, clarity)
+        clearer = wins & (positions(deaf, 1) == pair[:, 1:])
         found.broken = found.broken & ~clearer
-        deaf = (deaf | others) & ~clearer
+        deaf = (deaf | (wins & nearer)) & ~clearer
     return processed, deaf
 
 
-def _steady(loudness: Loudness, live: Tensor, bins: int) -> Tensor:
-    """Channels that give only hiss or hum, while another hears something."""
-    swing = -loudness.means[..., 0] * live * (bins / 4.3)
-    return (swing < STEADY) & (swing.amax(1, keepdim=True) > LIVELY)
-
-
-def _distant(loudness: Loudness, live: Tensor) -> Tensor:
-    """Channels whose pauses are far less deep than another's."""
-    ranks = torch.cat([(share * loudness.total).long() for share in QUANTILES], 2)
-    ranked = loudness.levels.masked_fill(~loudness.counted, 1e3).sort(2).values
-    span = ranked.gather(2, ranks.expand(-1, live.shape[1], -1))
-    span = (span[..., 1] - span[..., 0]) * live
-    return span < span.amax(1, keepdim=True) - WIDER
-
-
-def _clearer(
-    X: Tensor, lengths: Tensor, loudness: Loudness, good: Tensor, least: Tensor, clarity: Clarity
+@fused(
+    levels="mic frame",
+    counted="1 frame",
+    total="1 1",
+    means="mic 1",
+    live="mic",
+    broken="mic",
+    processed="mic",
+)
+def _deaf(
+    levels: Tensor,
+    counted: Tensor,
+    total: Tensor,
+    means: Tensor,
+    live: Tensor,
+    broken: Tensor,
+    processed: Tensor,
+    bins: int,
+    by_range: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Ask the prior about the first `good` channel and the one that is least like it.
+    """From the fields of `Loudness`: the channels in use that hear well, and those that do not."""
+    used = live & ~broken & ~processed
+    # Some give only hiss or hum, while another hears something.
+    swing = -means[..., 0] * used * (bins / 4.3)
+    deaf = (swing < STEADY) & (swing.amax(1, keepdim=True) > LIVELY)
+    if by_range:  # The pauses of some are far less deep than another's.
+        levels = levels.masked_fill(~counted, 1e3)
+        low, high = (ranked(levels, 2, (share * total).long()) for share in QUANTILES)
+        span = (high - low)[..., 0] * used
+        deaf = deaf | (span < span.amax(1, keepdim=True) - WIDER)
+    deaf = deaf & used & (used & ~deaf).any(1, keepdim=True)
+    return used & ~deaf, deaf
 
-    Where the second is clearer, and has its `least` clarity, returns masks of it and of the
-    channels that are more like the first.
+
+@fused(distances="mic mic", good="mic", live="mic", broken="mic", processed="mic")
+def _unlike(
+    distances: Tensor, good: Tensor, live: Tensor, broken: Tensor, processed: Tensor, doubt: bool
+) -> tuple[Tensor, ...]:
+    """Whether the prior is to compare the first good channel and the one that is least like it.
+
+    Then those two, the least clarity that the second needs, and the channels that are more like
+    the first. With `doubt` the second may be broken, as a headset's pauses and bursts can look.
     """
-    first = good.byte().argmax(1, keepdim=True)
 
     def from_channel(channel: Tensor) -> Tensor:
-        return loudness.distances.gather(1, channel[..., None].expand(-1, -1, X.shape[2]))[:, 0]
+        return (distances * (positions(good, 1) == channel)[..., None]).sum(1)
 
-    most, second = (from_channel(first) * least.isfinite()).max(1, keepdim=True)
-    if not maybe(asked := most > UNLIKE):
-        return torch.zeros_like(good), torch.zeros_like(good)
-    both = torch.cat([first, second], 1)[:, None, :, None].expand(-1, X.shape[1], -1, X.shape[3])
-    pair = cleared(X.gather(2, both), lengths)
-    power = abs2(pair * inverse(pair.abs().amax((1, 3), keepdim=True))).permute(0, 2, 3, 1)
+    first = good.long().argmax(1, keepdim=True)
+    gaps = from_channel(first) * (live & ~processed & (~broken | doubt))
+    second = gaps.argmax(1, keepdim=True)
+    least = torch.where(broken, CLOSE, AUDIBLE).gather(1, second)
+    nearer = from_channel(first) < from_channel(second)
+    return gaps.amax(1, keepdim=True) > UNLIKE, torch.cat([first, second], 1), least, nearer
+
+
+def _second_is_clearer(
+    X: Tensor, lengths: Tensor, pair: Tensor, least: Tensor, clarity: Clarity
+) -> Tensor:
+    both = cleared(X.gather(2, pair[:, None, :, None].expand(-1, X.shape[1], -1, X.shape[3])), lengths)
+    power = abs2(both * inverse(both.abs().amax((1, 3), keepdim=True))).permute(0, 2, 3, 1)
     each = clarity(power.flatten(0, 1), lengths[:, None].expand(-1, 2).flatten()).view(-1, 2)
-    wins = asked & (each[:, 1:] > torch.maximum(each[:, :1] + CLEARER, least.gather(1, second)))
-    is_second = torch.arange(X.shape[2], device=X.device) == second
-    return wins & is_second, wins & (from_channel(first) < from_channel(second))
+    return each[:, 1:] > torch.maximum(each[:, :1] + CLEARER, least)

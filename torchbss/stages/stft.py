@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._util.branches import worth_doing
+from .._util.axes import positions
 from .._util.checks import Lengths, check_count, check_spectra, check_wave
 from .._util.constants import kept
-from ..ops import valid
+from ..ops import fused
 from . import fourier
 
 MOST_SAMPLES = 1 << 18  # in a frame
@@ -85,14 +85,23 @@ class STFT:
         lengths = torch.full((1,), samples, device=Y.device) if lengths is None else lengths
         lengths = torch.as_tensor(lengths, device=Y.device)
         window, _ = windows(self, Y.dtype.to_real(), Y.device)
-        inner = slice(self.n_fft // 2, self.n_fft // 2 + samples)
-        wave = fourier.synthesise(Y, window, self.hop)[..., inner]
-        present = valid(self.frames(lengths), Y.shape[-1])[:, None, :, None]
-        envelope = fourier.overlap_add(present * window.square(), self.hop)[..., inner]
-        if not worth_doing(lengths < samples):
-            return wave / envelope
-        inside = valid(lengths, samples)[:, None]
-        return torch.where(inside, wave, 0) / torch.where(inside, envelope, 1)
+        total = fourier.synthesise(Y, window, self.hop).unflatten(2, (-1, self.hop))
+        parts = pad(window, (0, -self.n_fft % self.hop)) if self.n_fft % self.hop else window
+        half = self.n_fft // 2
+        wave = _normalised(total, parts.view(1, -1, self.hop), lengths.long(), Y.shape[3], half)
+        return wave.flatten(2)[..., half : half + samples].contiguous()
+
+
+@fused(total="channel hop sample", window="part sample", lengths="")
+def _normalised(total: Tensor, window: Tensor, lengths: Tensor, frames: int, half: int) -> Tensor:
+    """Overlapping frames, divided by the sum of the squared windows of those that an item has."""
+    hop, time = total.shape[3], positions(total, 2)
+    frame = time[..., None] - positions(window, 1)  # whose part of the window lies at that time
+    own = ((lengths + hop - 1) // hop + 1).clamp_max(frames)[:, None, None, None]
+    envelope = (((frame >= 0) & (frame < own)) * window[:, None].square()).sum(2)[:, None]
+    sample = time * hop + positions(total, 3) - half
+    inside = (sample >= 0) & (sample < lengths[:, None, None, None])
+    return torch.where(inside, total, 0) / torch.where(inside, envelope, 1)
 
 
 @kept

@@ -16,7 +16,10 @@ _engines: list[binding.ExecutionEngine] = []  # A function lives as long as its 
 def compiled(text: str) -> bytes:
     module = binding.parse_assembly(text)
     module.verify()
-    return _machine().emit_object(module)
+    target, passes = _machine(), binding.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.run(module, binding.create_pass_builder(target, binding.create_pipeline_tuning_options()))
+    return target.emit_object(module)
 
 
 @global_compiler_lock

@@ -9,7 +9,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ..._util.constants import constant
-from ..frames import valid
+from ..frames import cleared
+from ..fusion import fused
 from ..passes import Passes
 from ..plain import ROUNDING, power_law, ridge_solve
 from . import eigen, factor, kernels, ogive, past, projections
@@ -25,6 +26,8 @@ TILE, SPAN = 6, 8  # rows or columns, and frames, that a thread holds of stacked
 WARPS = 4  # in a program that correlates them
 TILED = 128  # entries of a tile for each warp
 MOST_SOLVED = 64  # The solve of a larger prediction would not fit in registers.
+
+_cleared = fused(values="freq mic frame", lengths="")(cleared)
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
@@ -97,11 +100,9 @@ class Kernels(Passes):
             self.spans = cdiv(frames, self.span)
 
     def pack(self, X: Tensor) -> Tensor:
-        Z = self._new(X.dtype, self.frames, X.shape[2], self.bins)
         if self.dry:
-            return Z
-        inside = valid(self.lengths, self.frames)[:, :, None, None]
-        return torch.where(inside, X.detach().transpose(1, 3), X.new_zeros(()), out=Z)
+            return self._new(X.dtype, self.frames, X.shape[2], self.bins)
+        return _cleared(X.detach(), self.lengths).transpose(1, 3).contiguous()
 
     def unpack(self, Z: Tensor) -> Tensor:
         return Z.transpose(1, 3).clone()

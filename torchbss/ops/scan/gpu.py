@@ -4,7 +4,6 @@ A warp takes 32 bins of one stream and keeps their state in registers from the f
 last. For a sum over bins, the warps of a stream post their shares to each other through memory.
 """
 
-import linecache
 import textwrap
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -12,10 +11,10 @@ from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..gpu import WARP, launch
+from ..gpu.source import jit_source
 from . import warps
 from .graph import Value
 from .layout import row_length
@@ -130,7 +129,7 @@ def _kernel(program: Program) -> Any:
         frame=_indented(_frame(program, row), 2),
         after=_indented(stores, 1),
     )
-    return _jit(source, "scan", "frames")
+    return jit_source(source, "scan", ["frames"], warps=warps)
 
 
 @cache
@@ -149,15 +148,7 @@ def _bin_kernel(program: Program, widths: tuple[int, ...], steps: tuple[int, ...
             yield f"warps.store({place}, {_name(value)})"
 
     source = BIN_KERNEL.format(tensors=", ".join(tensors), body=_indented(body(), 1))
-    return _jit(source, "each_bin", "count")
-
-
-def _jit(source: str, function: str, size: str) -> Any:
-    # Triton reads a kernel's source back through `inspect`.
-    name, scope = f"<torchbss {hash(source)}>", {"__name__": __name__, "tl": tl, "warps": warps}
-    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    exec(compile(source, name, "exec"), scope)
-    return triton.jit(scope[function], do_not_specialize=[size])
+    return jit_source(source, "each_bin", ["count"], warps=warps)
 
 
 def _indented(lines: Iterator[str], depth: int) -> str:

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._util.axes import positions
 from ..._util.branches import capturing
 from ..._util.checks import Lengths, check_count, check_lengths, check_range, check_wave
 from ..._util.eager import tracing
+from ...ops import fused
 from ..base import Stage
 from ..status import Status
 from .devices import Clocks, find_clocks
@@ -108,5 +110,10 @@ def doubtful(wave: Tensor, lengths: Tensor, rate: float) -> Tensor:
     """The items in which some channel is not plainly in step with an earlier one."""
     if wave.shape[1] == 1 or wave.shape[2] < SHORTEST * rate or rate < LEAST_RATE:
         return torch.zeros_like(lengths, dtype=torch.bool)
-    linked = in_step(wave, lengths, rate, FRAMES).tril(-1)[:, 1:].any(2).all(1)
-    return ~linked & (lengths >= SHORTEST * rate)
+    return _unlinked(in_step(wave, lengths, rate, FRAMES), lengths, SHORTEST * rate)
+
+
+@fused(pairs="mic mic", lengths="")
+def _unlinked(pairs: Tensor, lengths: Tensor, shortest: float) -> Tensor:
+    linked = (pairs & (positions(pairs, 2) < positions(pairs, 1))).any(2)
+    return (~linked & (positions(linked, 1) > 0)).any(1) & (lengths >= shortest)

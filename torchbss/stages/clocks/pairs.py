@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._util.axes import indices, positions
 from ..._util.fft import irfft
 from ...linalg import TINY, abs2, dot, unit
-from ..stft import STFT, frame_length
+from ...ops import fused
+from ..stft import STFT, frame_length, windows
 
 MOST_OFFSET, MOST_DRIFT = 5.5, 250e-6  # seconds, and a ratio
 BAND = 300.0, 4000.0  # Hz. Below it, phases hardly tell of time.
@@ -48,21 +50,32 @@ def in_step(wave: Tensor, lengths: Tensor, rate: float, frames: int) -> Tensor:
     It is a quick look: Γ, summed over so many frames from each half of an item, must agree.
     """
     size, items = frame_length(SHORT, rate), torch.arange(len(wave), device=wave.device)[:, None]
-    starts = (lengths[:, None] - size).clamp_min(0) * torch.arange(2 * frames, device=wave.device)
-    chosen = wave.unfold(2, size, 1).transpose(1, 2)[items, starts // (2 * frames - 1)]
-    window = torch.hann_window(size, dtype=wave.dtype, device=wave.device)
-    phases = _phases(torch.fft.rfft(chosen * window)[..., _band(size, rate)].permute(0, 3, 1, 2))
-    phases = phases.unflatten(2, (2, frames))
-    early, late = (phases.mT @ phases.conj()).permute(2, 0, 3, 4, 1).contiguous()
-    change, bins = late * early.conj(), early.shape[-1]
-    slope = torch.linspace(0, 3**0.5, bins, dtype=change.real.dtype, device=change.device)
+    chosen = wave.unfold(2, size, 1).transpose(1, 2)[items, _starts(lengths, size, 2 * frames)]
+    window, _ = windows(STFT(size, size // 2), wave.dtype, wave.device)
+    return _agreeing(torch.fft.rfft(chosen * window)[..., _band(size, rate)].unflatten(1, (2, frames)))
+
+
+@fused(lengths="")
+def _starts(lengths: Tensor, size: int, count: int) -> Tensor:
+    return (lengths[:, None] - size).clamp_min(0) * indices(lengths, count) // (count - 1)
+
+
+@fused(X="2 step mic freq")
+def _agreeing(X: Tensor) -> Tensor:
+    """For some frames from each half."""
+    frames, bins = X.shape[2], X.shape[4]
+    phases = (X * (abs2(X) + torch.finfo(X.dtype).tiny).rsqrt()).transpose(2, 4)
+    sums = (phases @ phases.mH).transpose(2, 4).transpose(2, 3)
+    early, late = sums[:, 0], sums[:, 1]
+    change, slope = late * early.conj(), positions(early, 3) * (3**0.5 / (bins - 1))
     steady, turning = change.real.sum(-1), (change.imag * slope).sum(-1).abs()
     # Late echoes are steady too, but only a short path keeps its phase from bin to bin.
-    direct = torch.minimum(*(dot(late[..., n:], early[..., :-n])[..., 0].abs() for n in APART))
+    each = (dot(late.narrow(3, n, bins - n), early.narrow(3, 0, bins - n)) for n in APART)
+    direct = torch.minimum(*(product[..., 0].abs() for product in each))
     most, chance = (abs2(early) + abs2(late)).sum(-1) / 2 - frames * bins, frames * bins**0.5
     weak = (steady < (AGREEMENT * most).clamp_min(STEADY * chance)) | (direct < SMOOTH * most)
     best = (most.tril(-1) + most.triu(1)).amax(2, keepdim=True)
-    weak |= most < NEAR * torch.maximum(best, best.mT)
+    weak = weak | (most < NEAR * torch.maximum(best, best.mT))
     return ~(weak | (turning > (TURN * steady).clamp_min(TURNING * chance)))
 
 

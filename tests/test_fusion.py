@@ -1,0 +1,86 @@
+"""Fused functions against their torch forms."""
+
+import pytest
+import torch
+from common import BACKENDS, assert_close, device_for
+
+from torchbss import ops
+from torchbss._util.axes import positions, ranked, window
+from torchbss.linalg import diagonal, identity_like, inverse_root, norm2, unit
+from torchbss.ops import fused
+
+
+@fused(C="freq mic mic", W="freq source mic", live="mic")
+def matrices(C, W, live, power):
+    rows = torch.cat([unit(W @ C.mH), identity_like(C) * inverse_root(norm2(C))], 2)
+    weight = (diagonal(C).abs() + 1) ** power * live[:, None]
+    return (rows * weight[:, :, None]).to(torch.cfloat), weight.mean(1), (C.tril(-1) + C.triu(1).mH)
+
+
+@fused(x="mic frame", lengths="")
+def levels(x, lengths, least):
+    inside = ops.valid(lengths, x.shape[2])[:, None]
+    level = torch.where(inside, 10 * (x.square() + 0.1).log10(), torch.nan)
+    middle = ranked(level, 2, lengths[:, None, None] // 2)
+    across = ranked(x, 1, x.shape[1] // 2)
+    best = x.amax(2).argmax(1, keepdim=True)
+    flags = (x > 1).any(2) * 4 | (lengths >= least)[:, None] * 2
+    return middle, across, x.sum(2).gather(1, best), x.detach()[..., ::2].amin(2), flags, ~inside
+
+
+@fused(Y="freq source frame", gain="freq source 1")
+def spectra(Y, gain):
+    power = (Y * Y.conj()).real
+    near = sum(window(power, 1, k, power.shape[1]) for k in (-2, 0, 1))
+    near = near + window(near, 3, -1, near.shape[3]) * (positions(near, 3) > 1)
+    Z = Y * gain / (1 + near.sqrt())
+    return Z, power.sum(3), power.mean(1), window(power, 3, 1, 2), Y[:, -1, 0].real.exp()
+
+
+def arguments(function, batch, long, short):
+    def random(*shape, dtype=torch.cfloat):
+        """In any order in memory."""
+        order = torch.randperm(len(shape) + 1).tolist()
+        return torch.empty_permuted((batch, *shape), order, dtype=dtype).normal_()
+
+    if function is matrices:
+        C = random(long, short, short, dtype=torch.cdouble)
+        return C, random(long, 2, short, dtype=torch.cdouble).conj(), torch.rand(1, short) > 0.3, 0.7
+    if function is levels:
+        return random(short, long, dtype=torch.float32), torch.randint(1, long + 1, [batch]), 5
+    return random(long, short, long + 3), random(long, short, 1, dtype=torch.float32)
+
+
+def results(function, given):
+    """The outputs, and then the gradients of a sum of those that have them."""
+    leaves = [x for x in given if torch.is_tensor(x) and (x.is_complex() or x.is_floating_point())]
+    found = function(*(x.requires_grad_() if any(x is y for y in leaves) else x for x in given))
+    ramps = (y * torch.arange(y.numel(), device=y.device).view(y.shape).cos() for y in found)
+    loss = sum((y * (1 + 2j)).real.sum() for y in ramps if y.requires_grad)
+    return *found, *torch.autograd.grad(loss, leaves)
+
+
+def assert_as_torch(function, given, backend):
+    with ops.backend("torch"):
+        expected = results(function, given)
+    moved = [x.detach().to(device_for(backend)) if torch.is_tensor(x) else x for x in given]
+    with ops.backend(backend):
+        found = results(function, moved)
+    assert "Differentiable" in found[0].grad_fn.name()
+    for a, b in zip(found, expected, strict=True):
+        assert (a.shape, a.dtype, a.requires_grad) == (b.shape, b.dtype, b.requires_grad)
+        torch.testing.assert_close(a.cpu(), b, rtol=1e-4, atol=1e-5 * float(b.detach().to(torch.cdouble).abs().max()))
+
+
+@pytest.mark.parametrize("function", [matrices, levels, spectra])
+@pytest.mark.parametrize("sizes", [(1, 2, 2), (2, 7, 3), (3, 16, 5), (1, 129, 9), (9, 41, 1)])
+def test_one_kernel_serves_every_size(function, sizes):
+    assert_as_torch(function, arguments(function, *sizes), "numba")
+
+
+@pytest.mark.parametrize("function", [matrices, levels, spectra])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_stages_in_parts(function, backend, monkeypatch):
+    machine = ops.library.kernels_of(backend, ops.fusion.__name__)
+    monkeypatch.setattr(machine, "parts", lambda _, work: 1 + 2 * (work > 600))
+    assert_as_torch(function, arguments(function, 2, 19, 3), backend)

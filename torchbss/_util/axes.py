@@ -1,0 +1,34 @@
+"""Work along one axis. `ops.fusion` gives each of these a form for its stand-ins."""
+
+from functools import singledispatch
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+@singledispatch
+def indices(like: Tensor, size: int) -> Tensor:
+    """0, 1, ... below `size`, on a tensor's device."""
+    return torch.arange(size, device=like.device)
+
+
+def positions(values: Tensor, dim: int) -> Tensor:
+    """Each entry's index along an axis, in a shape that broadcasts."""
+    return indices(values, values.shape[dim])[(..., *[None] * (~dim % values.ndim))]
+
+
+@singledispatch
+def window(values: Tensor, dim: int, start: int, size: int) -> Tensor:
+    """Like `narrow`, with zeros where it reaches past either end."""
+    after = [0, 0] * (~dim % values.ndim)
+    return pad(values, [*after, -start, start + size - values.shape[dim]])
+
+
+@singledispatch
+def ranked(values: Tensor, dim: int, rank: Tensor | int) -> Tensor:
+    """The value that has `rank` others under it, keeping the axis. NaN counts as infinity."""
+    order = torch.where(values.isnan(), torch.inf, values).sort(dim).values
+    if not isinstance(rank, Tensor):
+        return order.narrow(dim, rank, 1)
+    return order.gather(dim, rank.expand_as(order.narrow(dim, 0, 1)))

@@ -1,0 +1,165 @@
+"""Many small torch operations as one kernel, which loops, and so serves every size.
+
+A function is written once, in torch. It is called on `standins`, which record it as `nodes`. The
+`schedule` sorts those into loops, and `cpu` or `gpu` writes the loops as LLVM or as Triton. The
+backward pass is another such kernel, which works the forward values out again.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, lru_cache, update_wrapper
+from inspect import signature
+from itertools import compress, islice
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import Function, forward_ad
+
+from ..._util.eager import tracing, without_autocast
+from .. import backends
+from . import nodes
+from .kernel import Field, Kernel
+from .standins import Size, Standin, standin
+
+DTYPES = {torch.bool, torch.long, torch.float32, torch.double, torch.cfloat, torch.cdouble}
+
+
+def fused[Traceable: Callable](**axes: str) -> Callable[[Traceable], Traceable]:
+    """Run as a kernel a function that treats each item of a batch on its own.
+
+    Each keyword names a tensor's axes after the batch, as in `C="freq mic mic"`. Any axis may have
+    a size of one. The other arguments are numbers, or else constants that are compiled in, such as
+    flags, dtypes and None. All are given by position. It returns a tensor or a tuple of them.
+    """
+    return lambda function: cast(Traceable, update_wrapper(Fused(function, axes), function))
+
+
+def is_observed() -> bool:
+    """Whether something follows torch's operations, and would miss a kernel."""
+    dual = forward_ad._current_level >= 0
+    return tracing() or torch._C._len_torch_dispatch_stack() > 0 or dual
+
+
+class Fused:
+    def __init__(self, function: Callable, axes: dict[str, str]) -> None:
+        self.function, self.traces = function, dict[Hashable, Trace]()
+        self.axes = [axes.get(name) for name in signature(function).parameters]
+
+    def __call__(self, *arguments: Any) -> Any:
+        first = arguments[0]
+        if isinstance(first, Standin):
+            return self.function(*arguments)
+        if is_observed() or (backend := backends.for_loops(device := first.device)) == "torch":
+            return self.plain(*arguments)
+        tensors, numbers, kinds = [], [], list[Any]()
+        for value in arguments:
+            if isinstance(value, Tensor):
+                if (units := _units(value.shape)) is None or value.device != device:
+                    return self.plain(*arguments)
+                tensors.append(_resolved(value))
+                kinds.append((Tensor, value.dtype, units))
+            elif type(value) in (int, float):
+                numbers.append(value)
+                kinds.append((Size, type(value)))
+            else:
+                kinds.append((None, value))
+        if (trace := self.traces.get(key := tuple(kinds))) is None:
+            if not DTYPES.issuperset(tensor.dtype for tensor in tensors):
+                return self.plain(*arguments)
+            trace = self.traces[key] = Trace(self, key)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            results = _Differentiable.apply(trace, backend, numbers, *tensors)
+        else:
+            results = trace.forward(backend, tensors, numbers)
+        if not results:
+            return self.plain(*arguments)
+        return results[0] if trace.is_single else tuple(results)
+
+    def plain(self, *arguments: Any) -> Any:
+        with without_autocast(arguments[0]):
+            return self.function(*arguments)
+
+
+class Trace:
+    """A function for one kind of arguments: their dtypes, axes of size one and constants."""
+
+    def __init__(self, owner: Fused, kinds: tuple) -> None:
+        self.owner, self.kinds, self.fields = owner, kinds, list[Field]()
+        for (kind, *about), axes in zip(kinds, owner.axes, strict=False):
+            if kind is Tensor:
+                pairs = zip(cast(str, axes).split(), about[1], strict=True)
+                shape = "batch", *("1" if is_one else name for name, is_one in pairs)
+                self.fields.append(Field(shape, about[0]))
+        self.inputs = [standin(k, *field) for k, field in enumerate(self.fields)]
+        types = [about[0] for kind, *about in kinds if kind is Size]
+        sizes = [Size(f"number{k}", kind) for k, kind in enumerate(types)]
+        found = owner.function(*self.arguments(self.inputs, sizes))
+        self.is_single = isinstance(found, Standin)
+        self.outputs: list[Standin] = [found] if self.is_single else [*found]
+        self.forward = Kernel(self.fields, len(sizes), self.outputs)
+        self.backward, self.constant = cache(self._backward), cache(self._constant)
+
+    def arguments(self, tensors: Sequence, numbers: Sequence) -> list:
+        given = {Tensor: iter(tensors), Size: iter(numbers)}
+        return [next(given[kind]) if kind else about[0] for kind, *about in self.kinds]
+
+    def _causes(self, wanted: tuple[bool, ...]) -> list[nodes.Node]:
+        return [part for z in compress(self.inputs, wanted) for part in z.parts]
+
+    def _constant(self, wanted: tuple[bool, ...]) -> list[bool]:
+        """For each output, whether it has no derivative by these inputs."""
+        varying = {*nodes.varying((x for z in self.outputs for x in z.parts), self._causes(wanted))}
+        return [varying.isdisjoint(z.parts) for z in self.outputs]
+
+    def _backward(self, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> Kernel:
+        """From the inputs and the gradients that are `given` to those that are `wanted`."""
+        ends = [*compress(self.outputs, given)]
+        fields = [*self.fields, *(Field(z.re.shape, z.dtype) for z in ends)]
+        grads = [standin(k, *field) for k, field in enumerate(fields)][len(self.fields) :]
+        pairs = (zip(z.parts, dz.parts, strict=True) for z, dz in zip(ends, grads, strict=True))
+        found = iter(nodes.gradients([seed for p in pairs for seed in p], self._causes(wanted)))
+        each = (islice(found, len(z.parts)) for z in compress(self.inputs, wanted))
+        return Kernel(fields, self.forward.numbers, [Standin(*parts) for parts in each])  # type: ignore[arg-type]
+
+
+class _Differentiable(Function):
+    @staticmethod
+    def forward(ctx: Any, trace: Trace, backend: str, numbers: list, *tensors: Tensor) -> Any:
+        results = trace.forward(backend, tensors, numbers) or ()
+        ctx.call, ctx.wanted = (trace, backend, numbers), ctx.needs_input_grad[3:]
+        ctx.mark_non_differentiable(*compress(results, trace.constant(ctx.wanted)))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        (trace, backend, numbers), tensors = ctx.call, ctx.saved_tensors
+        given = tuple(grad is not None for grad in grads)
+        seeds, found = [_resolved(grad) for grad in grads if grad is not None], None
+        if not torch.is_grad_enabled() and not is_observed():
+            found = trace.backward(ctx.wanted, given)(backend, (*tensors, *seeds), numbers)
+        each = iter(found or _plain_backward(trace, tensors, numbers, ctx.wanted, given, seeds))
+        return None, None, None, *(next(each) if wanted else None for wanted in ctx.wanted)
+
+
+def _plain_backward(
+    trace: Trace, tensors: tuple, numbers: list, wanted: tuple, given: tuple, seeds: list
+) -> Sequence[Tensor | None]:
+    """By torch's operations, which have derivatives of their own."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        tensors = tuple(tensor.view_as(tensor) for tensor in tensors)  # One may be made of another.
+        found = trace.owner.plain(*trace.arguments(tensors, numbers))
+    ends, causes = [*compress([found] if trace.is_single else found, given)], compress(tensors, wanted)
+    return torch.autograd.grad(ends, [*causes], seeds, create_graph=again, allow_unused=True)
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+
+
+@lru_cache(maxsize=1024)
+def _units(shape: torch.Size) -> tuple[bool, ...] | None:
+    """Which axes after the batch have a size of one; None if there are no entries."""
+    return None if 0 in shape else tuple(size == 1 for size in shape[1:])
