@@ -82,5 +82,5 @@ def test_one_kernel_serves_every_size(function, sizes):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_stages_in_parts(function, backend, monkeypatch):
     machine = ops.library.kernels_of(backend, ops.fusion.__name__)
-    monkeypatch.setattr(machine, "parts", lambda _, work: 1 + 2 * (work > 600))
+    monkeypatch.setattr(machine, "SHARED", 600)
     assert_as_torch(function, arguments(function, 2, 19, 3), backend)

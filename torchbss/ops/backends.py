@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 
 import torch
+from torch import Tensor
 
 from .._util.checks import check_choice
 from .._util.eager import real_builtins
@@ -45,9 +46,11 @@ def backend_for(device: torch.device, dtype: torch.dtype, mics: int, traced: boo
     return "numba" if device.type == "cpu" and _numba_runs(traced) else "torch"
 
 
-def for_loops(device: torch.device) -> str:
+def for_loops(like: Tensor) -> str:
     """What runs a kernel that loops over all its axes, and so takes any size."""
-    return backend_for(device, torch.complex64, KERNEL_MICS[0], traced=True)
+    if _chosen == "auto" and like.is_cpu and _numba_works.get(True):  # the usual case, sooner
+        return "numba"
+    return backend_for(like.device, torch.complex64, KERNEL_MICS[0], traced=True)
 
 
 def _numba_runs(traced: bool) -> bool:

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
-from ..._util.eager import tracing, without_autocast
+from ..._util.eager import tracing, tracked, without_autocast
 from .. import backends
 from . import nodes
-from .kernel import Field, Kernel
+from .binding import Field
+from .kernel import Kernel
 from .standins import Size, Standin, standin
 
 DTYPES = {torch.bool, torch.long, torch.float32, torch.double, torch.cfloat, torch.cdouble}
@@ -42,38 +43,38 @@ def is_observed() -> bool:
 
 class Fused:
     def __init__(self, function: Callable, axes: dict[str, str]) -> None:
-        self.function, self.traces = function, dict[Hashable, Trace]()
+        self.function, self.traces = function, dict[Hashable, Trace | None]()
         self.axes = [axes.get(name) for name in signature(function).parameters]
+        self.latest: Trace | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        first = arguments[0]
-        if isinstance(first, Standin):
+        if type(first := arguments[0]) is Standin:
             return self.function(*arguments)
-        if is_observed() or (backend := backends.for_loops(device := first.device)) == "torch":
+        if is_observed() or (backend := backends.for_loops(first)) == "torch":
             return self.plain(*arguments)
-        tensors, numbers, kinds = [], [], list[Any]()
-        for value in arguments:
-            if isinstance(value, Tensor):
-                if (units := _units(value.shape)) is None or value.device != device:
-                    return self.plain(*arguments)
-                tensors.append(_resolved(value))
-                kinds.append((Tensor, value.dtype, units))
-            elif type(value) in (int, float):
-                numbers.append(value)
-                kinds.append((Size, type(value)))
+        # A kernel checks its own tensors, which is quicker than looking it up by them.
+        trace, results = self.latest, None
+        if trace and trace.types == (*map(type, arguments),):
+            tensors, numbers, constants = trace.sorted_out(arguments)
+            if constants == trace.constants and not tracked(*tensors):
+                results = trace.forward(backend, tensors, numbers)
+        if not results and (trace := self._trace_for(arguments)):
+            tensors, numbers, _ = trace.sorted_out(arguments)
+            tensors, self.latest = (*map(_resolved, tensors),), trace
+            if tracked(*tensors):
+                results = _Differentiable.apply(trace, backend, numbers, *tensors)
             else:
-                kinds.append((None, value))
-        if (trace := self.traces.get(key := tuple(kinds))) is None:
-            if not DTYPES.issuperset(tensor.dtype for tensor in tensors):
-                return self.plain(*arguments)
-            trace = self.traces[key] = Trace(self, key)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            results = _Differentiable.apply(trace, backend, numbers, *tensors)
-        else:
-            results = trace.forward(backend, tensors, numbers)
-        if not results:
+                results = trace.forward(backend, tensors, numbers)
+        if not (trace and results):
             return self.plain(*arguments)
-        return results[0] if trace.is_single else tuple(results)
+        return results[0] if trace.is_single else results
+
+    def _trace_for(self, arguments: tuple) -> "Trace | None":
+        key = (*map(_kind, arguments),)
+        if key not in self.traces:
+            known = all(about[0] in DTYPES for kind, *about in key if kind is Tensor)
+            self.traces[key] = Trace(self, key, (*map(type, arguments),)) if known else None
+        return self.traces[key]
 
     def plain(self, *arguments: Any) -> Any:
         with without_autocast(arguments[0]):
@@ -83,7 +84,9 @@ class Fused:
 class Trace:
     """A function for one kind of arguments: their dtypes, axes of size one and constants."""
 
-    def __init__(self, owner: Fused, kinds: tuple) -> None:
+    def __init__(self, owner: Fused, kinds: tuple, types: tuple) -> None:
+        self.types, self.constants = types, tuple(about[0] for kind, *about in kinds if not kind)
+        self._masks = [[each[0] is kind for each in kinds] for kind in (Tensor, Size, None)]
         self.owner, self.kinds, self.fields = owner, kinds, list[Field]()
         for (kind, *about), axes in zip(kinds, owner.axes, strict=False):
             if kind is Tensor:
@@ -91,13 +94,18 @@ class Trace:
                 shape = "batch", *("1" if is_one else name for name, is_one in pairs)
                 self.fields.append(Field(shape, about[0]))
         self.inputs = [standin(k, *field) for k, field in enumerate(self.fields)]
-        types = [about[0] for kind, *about in kinds if kind is Size]
-        sizes = [Size(f"number{k}", kind) for k, kind in enumerate(types)]
+        numbers = [about[0] for kind, *about in kinds if kind is Size]
+        sizes = [Size(f"number{k}", kind) for k, kind in enumerate(numbers)]
         found = owner.function(*self.arguments(self.inputs, sizes))
         self.is_single = isinstance(found, Standin)
         self.outputs: list[Standin] = [found] if self.is_single else [*found]
         self.forward = Kernel(self.fields, len(sizes), self.outputs)
         self.backward, self.constant = cache(self._backward), cache(self._constant)
+
+    def sorted_out(self, given: tuple) -> tuple[tuple, tuple, tuple]:
+        """The tensors, the numbers and the constants."""
+        a, b, c = self._masks
+        return (*compress(given, a),), (*compress(given, b),), (*compress(given, c),)
 
     def arguments(self, tensors: Sequence, numbers: Sequence) -> list:
         given = {Tensor: iter(tensors), Size: iter(numbers)}
@@ -124,7 +132,7 @@ class Trace:
 
 class _Differentiable(Function):
     @staticmethod
-    def forward(ctx: Any, trace: Trace, backend: str, numbers: list, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, trace: Trace, backend: str, numbers: tuple, *tensors: Tensor) -> Any:
         results = trace.forward(backend, tensors, numbers) or ()
         ctx.call, ctx.wanted = (trace, backend, numbers), ctx.needs_input_grad[3:]
         ctx.mark_non_differentiable(*compress(results, trace.constant(ctx.wanted)))
@@ -144,7 +152,7 @@ class _Differentiable(Function):
 
 
 def _plain_backward(
-    trace: Trace, tensors: tuple, numbers: list, wanted: tuple, given: tuple, seeds: list
+    trace: Trace, tensors: tuple, numbers: tuple, wanted: tuple, given: tuple, seeds: list
 ) -> Sequence[Tensor | None]:
     """By torch's operations, which have derivatives of their own."""
     again = torch.is_grad_enabled()
@@ -159,7 +167,13 @@ def _resolved(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
 
 
+def _kind(value: Any) -> tuple:
+    if isinstance(value, Tensor):
+        return Tensor, value.dtype, _units(value.shape)
+    return (Size, type(value)) if type(value) in (int, float) else (None, value)
+
+
 @lru_cache(maxsize=1024)
-def _units(shape: torch.Size) -> tuple[bool, ...] | None:
-    """Which axes after the batch have a size of one; None if there are no entries."""
-    return None if 0 in shape else tuple(size == 1 for size in shape[1:])
+def _units(shape: torch.Size) -> tuple[bool, ...]:
+    """Which axes after the batch have a size of one."""
+    return tuple(size == 1 for size in shape[1:])

@@ -3,8 +3,8 @@
 import ctypes
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+import threading
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,13 +12,16 @@ from torch import Tensor
 
 from ..cpu import machine, openmp
 from ..cpu.simd import LANES
+from ..memory import empty
 from . import cpu_routines as routines
-from .kernel import Kernel, Launch, literal
+from .kernel import Kernel, Launch, launches, literal
 from .nodes import length_rank
 from .cpu_routines import IN_MEMORY, TYPES
 from .schedule import Access, Index, Result, Stage, Step
 
 SHARED = 60_000  # steps, from which a second thread saves more than it costs
+KEPT = 1 << 20  # bytes
+CPU = torch.device("cpu")
 
 # A job is a row of 64-bit words: a count of the tasks that have been taken, a `Launch`, the
 # addresses of the tensors, and the kernel's whole and real numbers.
@@ -68,30 +71,45 @@ CASTS |= {"fi": "fptosi", "di": "fptosi", "fd": "fpext", "df": "fptrunc"}
 LETTERS = {"i1": "b", "i64": "i", "float": "f", "double": "d"}
 
 
-def parts(batch: int, work: int) -> int:
-    return 1 if work < SHARED or batch >= 4 * (threads := openmp.count()) else threads
+class Room(threading.local):
+    """Scratch space that a thread keeps for small calls."""
+
+    def __init__(self) -> None:
+        self.memory = ctypes.create_string_buffer(KEPT + 64)
+        self.address = -(-ctypes.addressof(self.memory) // 64) * 64
 
 
-def run(
-    kernel: Kernel, launch: Launch, tensors: Sequence[Tensor], whole: tuple, real: tuple, work: int
-) -> None:
-    function, words, layout = _compiled(kernel)
-    job = words()
-    layout.pack_into(job, 0, 0, *launch, *map(Tensor.data_ptr, tensors), *whole, *real)
-    openmp.together(function, job, launch.batch * launch.parts if work >= SHARED else 1)
+ROOM = Room()
 
 
-@cache
-def _compiled(kernel: Kernel) -> tuple[Callable, type, struct.Struct]:
-    used: set[tuple] = set()
-    text = "\n".join(Writer(kernel, stage, used).text(k) for k, stage in enumerate(kernel.stages))
-    names = ", ".join(f"ptr @stage{k}" for k in range(len(kernel.stages)))
-    text += WORK.format(count=len(kernel.stages), stages=names)
-    text += "".join(routines.define(*routine) for routine in sorted(used))
-    code = machine.cached(text, lambda: machine.compiled(text))
-    whole, real = HEAD + len(kernel.fields) + 1 + len(kernel.whole), len(kernel.real)
-    layout = struct.Struct(f"{whole}q{real}d")
-    return openmp.Work(machine.loaded(code, "work")), ctypes.c_int64 * (whole + real), layout
+class Runner:
+    def __init__(self, kernel: Kernel) -> None:
+        used: set[tuple] = set()
+        each = [Writer(kernel, stage, used).text(k) for k, stage in enumerate(kernel.stages)]
+        names = ", ".join(f"ptr @stage{k}" for k in range(len(each)))
+        each.append(WORK.format(count=len(each), stages=names))
+        text = "\n".join([*each, *(routines.define(*routine) for routine in sorted(used))])
+        code = machine.cached(text, lambda: machine.compiled(text))
+        whole, real = HEAD + len(kernel.fields) + 1 + len(kernel.whole), len(kernel.real)
+        self.work, self.words = openmp.Work(machine.loaded(code, "work")), ctypes.c_int64 * (whole + real)
+        self.pack = struct.Struct(f"{whole}q{real}d").pack_into
+
+    def run(
+        self, tensors: Sequence[Tensor], whole: tuple, real: tuple, work: tuple, scratch: int, batch: int
+    ) -> None:
+        """See `binding.Call`."""
+        room = None if batch * scratch <= KEPT else empty([batch * scratch], torch.uint8, CPU)
+        fields = *map(Tensor.data_ptr, tensors), ROOM.address if room is None else room.data_ptr()
+        job, fields = self.words(), fields + whole + real
+        if batch * sum(work) < SHARED:
+            self.pack(job, 0, 0, batch, 1, 0, len(work), *fields)
+            self.work(job)
+            return
+        threads = openmp.count()
+        shares = [1 if steps < SHARED or batch >= 4 * threads else threads for steps in work]
+        for launch in launches(batch, shares):
+            self.pack(job, 0, 0, *launch, *fields)
+            openmp.together(self.work, job, batch * launch.parts)
 
 
 class Value(NamedTuple):

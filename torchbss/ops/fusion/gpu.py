@@ -16,7 +16,7 @@ from torch import Tensor
 from ..gpu import launch as start
 from ..gpu.source import jit_source
 from . import gpu_routines
-from .kernel import Kernel, Launch, literal
+from .kernel import Kernel, Launch, launches, literal
 from .nodes import length_rank
 from .schedule import Access, Index, Stage, Step
 
@@ -61,12 +61,23 @@ def fused({tensors}, {numbers}):
 """
 
 
-def parts(batch: int, work: int) -> int:
-    return 1 if work < SHARED else max(min(8 * work // SHARED, PROGRAMS // batch), 1)
+class Runner:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def run(
+        self, tensors: Sequence[Tensor], whole: tuple, real: tuple, work: tuple, scratch: int, batch: int
+    ) -> None:
+        """See `binding.Call`."""
+        room = tensors[0].new_empty(batch * scratch + 1, dtype=torch.uint8)
+        most = max(PROGRAMS // batch, 1)
+        shares = [1 if steps < SHARED else min(8 * steps // SHARED, most) for steps in work]
+        for launch in launches(batch, shares):
+            start_stages(self.kernel, launch, (*tensors, room), whole, real)
 
 
-def run(
-    kernel: Kernel, launch: Launch, tensors: Sequence[Tensor], whole: tuple, real: tuple, _: int
+def start_stages(
+    kernel: Kernel, launch: Launch, tensors: Sequence[Tensor], whole: tuple, real: tuple
 ) -> None:
     plain = (torch.view_as_real(t) if t.is_complex() else t for t in tensors)
     bits = struct.unpack(f"{len(real)}q", struct.pack(f"{len(real)}d", *real))
