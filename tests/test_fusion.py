@@ -84,3 +84,21 @@ def test_stages_in_parts(function, backend, monkeypatch):
     machine = ops.library.kernels_of(backend, ops.fusion.__name__)
     monkeypatch.setattr(machine, "SHARED", 600)
     assert_as_torch(function, arguments(function, 2, 19, 3), backend)
+
+
+@fused(x="frame")
+def functions(x):
+    return x.exp(), x.log(), x.sigmoid(), x.tanh(), x.amax(1)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_functions_over_all_numbers(backend):
+    sizes = torch.cat([torch.logspace(-44, 38, 2000), torch.linspace(0, 120, 2000)])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])])[None]
+    with ops.backend(backend):
+        found = functions(x.to(device_for(backend)))
+    tolerances = 1e-44, 0, 1e-37, 3e-7, 0
+    for y, expected, atol in zip(found, functions.function(x), tolerances, strict=True):
+        rtol = 5e-7 if backend == "numba" else 2e-5
+        torch.testing.assert_close(y.cpu(), expected, rtol=rtol, atol=atol, equal_nan=True)

@@ -196,7 +196,13 @@ def put(_: Any, array: types.Array, index: Index, tile: Tile) -> Any:
         for t, (pointer, mask) in enumerate(code.rows(a, i, len(parts))):
             lanes = [k * SIZE + t * LANES + f for f in range(LANES) for k in range(len(parts))]
             row = code.pick(parts[0], lanes, parts[-1])
-            code.call(name, ir.VoidType(), row, pointer, _INT(4), mask)
+            bits = code.builder.bitcast(mask, ir.IntType(len(lanes)))
+            # On AMD's processors a store with a mask is slow.
+            with code.builder.if_else(code.builder.icmp_signed("==", bits, bits.type(-1))) as arms:
+                with arms[0]:
+                    code.builder.store(row, pointer, align=4)
+                with arms[1]:
+                    code.call(name, ir.VoidType(), row, pointer, _INT(4), mask)
 
     return _lower(types.void, (array, index, tile), body)
 

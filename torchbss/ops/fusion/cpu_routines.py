@@ -1,25 +1,28 @@
 """The LLVM functions that the CPU's stages call, for each type of number."""
 
 import ctypes
+import math
+import re
 import struct
 
 import torch
 
-from ..cpu.simd import LANES
-
 TYPES = {torch.bool: "i1", torch.long: "i64", torch.float32: "float", torch.double: "double"}
 IN_MEMORY = TYPES | {torch.bool: "i8"}
-# Over the lanes of a vector, by the kind of reduction and whether the numbers are real.
+# By the kind of reduction and whether the numbers are real: of two vectors, and across one's lanes.
 REDUCTIONS = {
-    ("sum", False): "call {0} @llvm.vector.reduce.add(",
-    ("sum", True): "call reassoc {0} @llvm.vector.reduce.fadd({0} 0.0,",
-    ("max", False): "call {0} @llvm.vector.reduce.smax(",
-    ("max", True): "call {0} @llvm.vector.reduce.fmaximum(",
+    ("sum", False): ("add {0}, {1.name}", "call TYPE @llvm.vector.reduce.add({})"),
+    ("sum", True): (
+        "fadd contract {0}, {1.name}",
+        "call reassoc TYPE @llvm.vector.reduce.fadd(TYPE 0.0, {})",
+    ),
+    ("max", False): ("call TYPE @llvm.smax({}, {})", "call TYPE @llvm.vector.reduce.smax({})"),
+    ("max", True): ("call TYPE @llvm.maximum({}, {})", "call TYPE @llvm.vector.reduce.fmaximum({})"),
 }
 
 # Entries first, first + step, ... of a row. Lanes past either end repeat that end.
 READ = """
-define internal {V} @read.{T}(ptr %row, i64 %stride, i64 %first, i64 %step, i64 %size) alwaysinline {{
+define internal {V} @read.{T}.{n}(ptr %row, i64 %stride, i64 %first, i64 %step, i64 %size) alwaysinline {{
   %gap = mul i64 %stride, %step
   %reach = mul i64 %step, {n}
   %end = add i64 %first, %reach
@@ -34,10 +37,10 @@ whole:
   %all = load {V}, ptr %at, align 1
   ret {V} %all
 apart:
-  %each = call {V} @gather.{T}(ptr %row, i64 %stride, i64 %first, i64 %step, i64 %size, i1 %inside)
+  %each = call {V} @gather.{T}.{n}(ptr %row, i64 %stride, i64 %first, i64 %step, i64 %size, i1 %inside)
   ret {V} %each
 }}
-define internal {V} @gather.{T}(
+define internal {V} @gather.{T}.{n}(
   ptr %row, i64 %stride, i64 %first, i64 %step, i64 %size, i1 %inside
 ) noinline {{
   %gap = mul i64 %stride, %step
@@ -80,7 +83,7 @@ CLAMPED = """
 
 # The lanes that lie inside a row.
 WRITE = """
-define internal void @write.{T}({V} %x, ptr %row, i64 %stride, i64 %first, i64 %size) alwaysinline {{
+define internal void @write.{T}.{n}({V} %x, ptr %row, i64 %stride, i64 %first, i64 %size) alwaysinline {{
   %left = sub i64 %size, %first
   %skip = mul i64 %first, %stride
   %at = getelementptr {T}, ptr %row, i64 %skip
@@ -92,13 +95,35 @@ whole:
   store {V} %x, ptr %at, align 1
   ret void
 apart:
-  call void @scatter.{T}({V} %x, ptr %at, i64 %stride, i64 %left)
+  call void @scatter.{T}.{n}({V} %x, ptr %at, i64 %stride, i64 %left)
   ret void
 }}
-define internal void @scatter.{T}({V} %x, ptr %at0, i64 %stride, i64 %left) noinline {{
+define internal void @scatter.{T}.{n}({V} %x, ptr %at0, i64 %stride, i64 %left) noinline {{
   {scattered}
   br label %done
 done:
+  ret void
+}}
+"""
+WRITE_COMPLEX = """
+define internal void @write_complex.{T}.{n}(
+  {V} %re, {V} %im, ptr %row, i64 %stride, i64 %first, i64 %size
+) alwaysinline {{
+  %left = sub i64 %size, %first
+  %skip = mul i64 %first, %stride
+  %at = getelementptr {T}, ptr %row, i64 %skip
+  %adjacent = icmp eq i64 %stride, 2
+  %room = icmp sge i64 %left, {n}
+  %easy = and i1 %adjacent, %room
+  br i1 %easy, label %whole, label %apart
+whole:
+  %pairs = shufflevector {V} %re, {V} %im, <{twice} x i32> <{interleaved}>
+  store <{twice} x {T}> %pairs, ptr %at, align 1
+  ret void
+apart:
+  %next = getelementptr {T}, ptr %at, i64 1
+  call void @scatter.{T}.{n}({V} %re, ptr %at, i64 %stride, i64 %left)
+  call void @scatter.{T}.{n}({V} %im, ptr %next, i64 %stride, i64 %left)
   ret void
 }}
 """
@@ -113,14 +138,14 @@ lane{next}:"""
 # The value with `rank` others under it, a bit at a time. As a signed whole number, a real one keeps
 # its order once the other bits of a negative one are flipped. The row is padded.
 RANKED = """
-define internal {T} @ranked.{T}(ptr %row, i64 %size, i64 %rank) noinline {{
+define internal {T} @ranked.{T}.{n}(ptr %row, i64 %size, i64 %rank) noinline {{
 start:
   br label %guess
 guess:
   %found = phi {I} [{least}, %start], [%better, %judge]
   %bit = phi {I} [{least}, %start], [%lower, %judge]
   %key = add {I} %found, %bit
-  %bound = call {T} @unkey.{T}({I} %key)
+  %bound = call {T} @unkey.{T}.{n}({I} %key)
   %bound.1 = insertelement {V} poison, {T} %bound, i32 0
   %bounds = shufflevector {V} %bound.1, {V} poison, <{n} x i32> zeroinitializer
   %size.1 = trunc i64 %size to i32
@@ -149,10 +174,10 @@ judge:
   %again = icmp ne {I} %lower, 0
   br i1 %again, label %guess, label %done
 done:
-  %value = call {T} @unkey.{T}({I} %better)
+  %value = call {T} @unkey.{T}.{n}({I} %better)
   ret {T} %value
 }}
-define internal {T} @unkey.{T}({I} %key) alwaysinline {{
+define internal {T} @unkey.{T}.{n}({I} %key) alwaysinline {{
   %sign = ashr {I} %key, {top}
   %flips = lshr {I} %sign, 1
   %bits = xor {I} %key, %flips
@@ -161,19 +186,97 @@ define internal {T} @unkey.{T}({I} %key) alwaysinline {{
 }}
 """
 
+# LLVM would call the C library for each lane. eˣ = 2ᵏ eʳ, with k the whole number nearest to
+# x / log 2. Adding 1.5 · 2²³ leaves it in the last bits. 2ᵏ is two factors, since it may not exist.
+EXP = """
+define internal {V} @exp.{T}.{n}({V} %given) alwaysinline {{
+  %low = fcmp olt {V} %given, <-110>
+  %raised = select <{n} x i1> %low, {V} <-110>, {V} %given
+  %high = fcmp ogt {V} %raised, <90>
+  %x = select <{n} x i1> %high, {V} <90>, {V} %raised
+  %shifted = call {V} @llvm.fmuladd({V} %x, {V} <1.4426950409>, {V} <12582912>)
+  %k = fsub {V} %shifted, <12582912>
+  %rough = call {V} @llvm.fmuladd({V} %k, {V} <-0.693359375>, {V} %x)
+  %r = call {V} @llvm.fmuladd({V} %k, {V} <0.00021219444005>, {V} %rough)
+  {series}
+  %bits = bitcast {V} %shifted to {W}
+  %power = sub {W} %bits, splat (i32 1262485250)
+  %half = lshr {W} %power, splat (i32 1)
+  %rest = sub {W} %power, %half
+  %half.1 = shl {W} %half, splat (i32 23)
+  %rest.1 = shl {W} %rest, splat (i32 23)
+  %first = bitcast {W} %half.1 to {V}
+  %second = bitcast {W} %rest.1 to {V}
+  %partly = fmul {V} %term0, %first
+  %y = fmul {V} %partly, %second
+  ret {V} %y
+}}
+"""
+# x = 2ᵏ m with m between √½ and √2, and log m = 2 artanh((m − 1) / (m + 1)).
+LOG = """
+define internal {V} @log.{T}.{n}({V} %given) alwaysinline {{
+  %small = fcmp olt {V} %given, <1e-30>
+  %raised = fmul {V} %given, <16777216>
+  %x = select <{n} x i1> %small, {V} %raised, {V} %given
+  %bits = bitcast {V} %x to {W}
+  %above = sub {W} %bits, splat (i32 1060439283)
+  %power = ashr {W} %above, splat (i32 23)
+  %power.1 = shl {W} %power, splat (i32 23)
+  %bits.1 = sub {W} %bits, %power.1
+  %m = bitcast {W} %bits.1 to {V}
+  %less = fsub {V} %m, <1>
+  %more = fadd {V} %m, <1>
+  %s = fdiv {V} %less, %more
+  %r = fmul {V} %s, %s
+  {series}
+  %k.1 = sitofp {W} %power to {V}
+  %excess = select <{n} x i1> %small, {V} <24>, {V} <0>
+  %k = fsub {V} %k.1, %excess
+  %near = fmul {V} %s, %term0
+  %usual = call {V} @llvm.fmuladd({V} %k, {V} <0.69314718056>, {V} %near)
+  %finite = fcmp olt {V} %given, <inf>
+  %or.large = select <{n} x i1> %finite, {V} %usual, {V} %given
+  %zero = fcmp oeq {V} %given, <0>
+  %or.zero = select <{n} x i1> %zero, {V} <-inf>, {V} %or.large
+  %negative = fcmp olt {V} %given, <0>
+  %y = select <{n} x i1> %negative, {V} <nan>, {V} %or.zero
+  ret {V} %y
+}}
+"""
+SERIES = {  # in r
+    "exp": (EXP, [1 / math.factorial(k) for k in range(8)]),
+    "log": (LOG, [2 / (2 * k + 1) for k in range(5)]),
+}
 
-def define(name: str, type: str) -> str:
-    """The text of @name.type."""
-    fields = {"T": type, "V": f"<{LANES} x {type}>", "n": LANES, "last": LANES - 1}
+
+def define(routines: set[tuple[str, str, int]]) -> str:
+    """The text of each @name.type.lanes, and of what it calls."""
+    called = {("write", *kind) for name, *kind in routines if name == "write_complex"}
+    return "".join(_text(*routine) for routine in sorted(routines | called))  # type: ignore[arg-type]
+
+
+def _text(name: str, type: str, lanes: int) -> str:
+    fields = {"T": type, "V": (vector := f"<{lanes} x {type}>"), "n": lanes, "last": lanes - 1}
     if name == "ranked":
         top, infinity = (31, 0x7F8 << 20) if type == "float" else (63, 0x7FF << 52)
         return RANKED.format(**fields, I=f"i{top + 1}", top=top, least=-1 << top, infinity=infinity)
-    lanes = {
-        key: "".join(text.format(**fields, k=k, next=k + 1) for k in range(LANES))
+    if name in SERIES:
+        (text, (*factors, last)), lines = SERIES[name], []
+        so_far = f"<{last}>"
+        for k, factor in reversed([*enumerate(factors)]):
+            terms = ", ".join(f"{vector} {x}" for x in (so_far, "%r", f"<{factor}>"))
+            lines.append(f"{(so_far := f'%term{k}')} = call {vector} @llvm.fmuladd({terms})")
+        text = text.format(**fields, W=f"<{lanes} x i32>", series="\n".join(lines))
+        # A number in angle brackets is that number in every lane.
+        return re.sub(r"<(\S+)>", lambda n: f"splat ({type} {constant(float(n[1]), type)})", text)
+    each = {
+        key: "".join(text.format(**fields, k=k, next=k + 1) for k in range(lanes))
         for key, text in (("strided", STRIDED), ("clamped", CLAMPED), ("scattered", SCATTERED))
     }
-    alternate = ", ".join(f"i32 {2 * k + (2 * k >= LANES)}" for k in range(LANES))
-    return (READ if name == "read" else WRITE).format(**fields, **lanes, alternate=alternate)
+    alternate = ", ".join(f"i32 {2 * k + (2 * k >= lanes)}" for k in range(lanes))
+    interleaved = ", ".join(f"i32 {k // 2 + k % 2 * lanes}" for k in range(2 * lanes))
+    text = {"read": READ, "write": WRITE, "write_complex": WRITE_COMPLEX}[name]
+    return text.format(**fields, **each, alternate=alternate, interleaved=interleaved, twice=2 * lanes)
 
 
 def constant(value: float, type: str) -> str:

@@ -72,7 +72,7 @@ class Runner:
         room = tensors[0].new_empty(batch * scratch + 1, dtype=torch.uint8)
         most = max(PROGRAMS // batch, 1)
         shares = [1 if steps < SHARED else min(8 * steps // SHARED, most) for steps in work]
-        for launch in launches(batch, shares):
+        for launch in launches(batch, self.kernel.stages, shares):
             start_stages(self.kernel, launch, (*tensors, room), whole, real)
 
 
@@ -89,7 +89,7 @@ def start_stages(
 def _compiled(kernel: Kernel) -> Any:
     numbers = [*Launch._fields[1:], *(f"whole{k}" for k in kernel.whole.values())]
     numbers += (f"real{k}" for k in kernel.real.values())
-    tensors = [f"tensor{k}" for k in range(len(kernel.fields) + 1)]
+    tensors = [f"tensor{k}" for k in range(kernel.tensors)]
     stages = (line for k in range(len(kernel.stages)) for line in Writer(kernel, k).lines())
     source = KERNEL.format(
         tensors=", ".join(tensors),
@@ -167,13 +167,13 @@ class Writer:
         return f"({' + '.join(terms)})"
 
     def address(self, access: Access) -> str:
-        tensor = f"tensor{access.tensor % (len(self.kernel.fields) + 1)}"
+        tensor = f"tensor{access.tensor % self.kernel.tensors}"
         fixed = [f"{tensor}.to(tl.pointer_type({IN_MEMORY[access.dtype]}))", f"item * {self.whole(access.item)}"]
         fixed += (f"{n} * {self.whole(size)}" for n, size in access.offsets if n)
-        moving = []
+        moving = [str(access.part)] * access.part
         for at, size, stride in access.axes:
             index = self.index(at)
-            if at.loop is None or at != Index(at.loop) or self.stage.sizes[at.loop] != size:
+            if not self.stage.stays_inside(at, size):
                 index = f"tl.minimum(tl.maximum({index}, 0), {self.small(size)} - 1)"
             moving.append(index if stride == "1" else f"{index} * {self.whole(stride)}")
         return " + ".join(fixed + moving)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..library import kernels_of
 from .binding import Field, binder
-from .nodes import stored
-from .schedule import Access, Index, Schedule
+from .nodes import Node, stored
+from .schedule import Access, Index, Schedule, Stage
 from .standins import Standin
 
 
 class Launch(NamedTuple):
-    """Some stages for every item. With more than one part, there is only one stage."""
+    """Some stages for every item. With more than one part, none of them reads another."""
 
     batch: int
     parts: int
@@ -34,8 +34,8 @@ class Kernel:
         if any(z.re.shape[:1] != ("batch",) for z in outputs):
             raise ValueError("each result of a fused function must start with the batch axis")
         self.fields = [*inputs, *(Field(z.re.shape, z.dtype) for z in outputs)]
-        each = enumerate(outputs, len(inputs))
-        results = [stored(x, (k, part)) for k, z in each for part, x in enumerate(z.parts)]
+        self.tensors = len(self.fields) + 1
+        results = [x for k, z in enumerate(outputs, len(inputs)) for x in _written(z, k)]
         schedule = Schedule(results, [field.dtype.is_complex for field in self.fields])
         self.stages, self._scratch = schedule.stages, schedule.scratch
         self._ready: dict[str, tuple[Callable, Callable]] = {}
@@ -76,6 +76,14 @@ class Kernel:
             yield from (text for text in texts if literal(text) is None)
 
 
+def _written(z: Standin, tensor: int) -> Iterator[Node]:
+    """What was joined by `cat` is written piece by piece, so each entry is worked out once."""
+    (axis, pieces), start = z.pieces, 0
+    for piece in pieces:
+        yield from (stored(x, (tensor, part, axis, str(start))) for part, x in enumerate(piece.parts))
+        start += piece.shape[axis]
+
+
 def literal(text: str) -> float | None:
     """The value of a number that is the same in every call."""
     try:
@@ -84,8 +92,12 @@ def literal(text: str) -> float | None:
         return None
 
 
-def launches(batch: int, shares: Sequence[int]) -> Iterator[Launch]:
-    """From each stage's number of parts. One with several is launched alone."""
-    for _, run in groupby(range(len(shares)), lambda k: k if shares[k] > 1 else None):
-        stages = [*run]
-        yield Launch(batch, shares[stages[0]], stages[0], stages[-1] + 1)
+def launches(batch: int, stages: Sequence[Stage], shares: Sequence[int]) -> Iterator[Launch]:
+    """From the parts that each stage is worth. Parts cannot wait for each other within a launch."""
+    parts: dict[int, int] = {}
+    for stage, share in zip(stages, shares, strict=True):
+        parts[stage.depth] = max(parts.get(stage.depth, 1), share)
+    first = 0
+    for depth, run in groupby(stage.depth if parts[stage.depth] > 1 else -1 for stage in stages):
+        count = len([*run])
+        yield Launch(batch, parts.get(depth, 1), first, first := first + count)

@@ -34,6 +34,7 @@ class Access(NamedTuple):
 
     tensor: int  # −1 is the scratch space
     dtype: torch.dtype
+    part: int  # 1 for the imaginary part
     offsets: tuple[tuple[int, str], ...]  # factors, and sizes that they multiply
     item: str  # the stride from item to item
     axes: tuple[tuple[Index, str, str], ...]  # each with its size and its stride
@@ -71,9 +72,14 @@ class Stage:
         """The size of an axis in which it looks for a rank."""
         return next((s.detail.axes[-1][1] for s in self.steps if s.kind == "ranked"), None)
 
+    def stays_inside(self, at: Index, size: str) -> bool:
+        """Whether an index always lies within an axis. One that may not is clamped."""
+        return at.loop is not None and at == Index(at.loop) and self.sizes[at.loop] == size
+
 
 class Schedule:
-    """For `results`, which are "store" nodes that name a tensor and its real or imaginary part.
+    """For `results`, which are "store" nodes that name a tensor, its real or imaginary part, and an
+    axis with the place on it where they start.
 
     Attributes:
         scratch: The text of the bytes of scratch space that an item needs.
@@ -148,17 +154,19 @@ class Schedule:
             stage.results.append(Result(reduction, worked_out(x, place), target))
 
     def _in_tensor(self, x: Node, place: Place) -> Access:
-        tensor, part = x.detail
+        tensor, part, *piece = x.detail
         strides = [f"stride{tensor}_{k}" + " * 2" * self._is_complex[tensor] for k in _all(x)]
         axes = tuple((place[k], x.shape[k], strides[k]) for k in _looped(x.shape))
-        return Access(tensor, x.dtype, ((part, "1"),), strides[0], axes)
+        axis, start = piece or (0, "0")
+        offsets = () if start == "0" else ((1, f"{start} * {strides[axis]}"),)
+        return Access(tensor, x.dtype, part, offsets, strides[0], axes)
 
     def _in_scratch(self, x: Node, place: Place) -> Access:
         size, *rows = form = _form(x)
         order = _memory_order(x.shape)
         axes = tuple((place[k], x.shape[k], _product(rows[n + 1 :])) for n, k in enumerate(order))
         offsets = (1, f"({self._starts[form]}) // {size}"), (self._slots[x], _product(rows))
-        return Access(-1, x.dtype, offsets, f"scratch // {size}", axes)
+        return Access(-1, x.dtype, 0, offsets, f"scratch // {size}", axes)
 
 
 def _all(x: Node) -> range:

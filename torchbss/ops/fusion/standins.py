@@ -82,6 +82,7 @@ class Standin:
         self.dtype = re.dtype.to_complex() if im or is_complex else re.dtype
         self.shape: Any = tuple(int(size) if size.isdigit() else Size(size) for size in shape)
         self.ndim = len(shape)
+        self.pieces: tuple[int, Sequence[Standin]] = 0, [self]  # an axis, and what was joined on it
 
     @property
     def parts(self) -> list[Node]:
@@ -268,6 +269,13 @@ class Standin:
     def log10(self) -> "Standin":
         return self.log() * (1 / math.log(10))
 
+    def sigmoid(self) -> "Standin":
+        """An infinite term would make the derivative NaN."""
+        return 1 / (1 + (-self).clamp_max(math.log(torch.finfo(self.dtype).max) - 1).exp())
+
+    def tanh(self) -> "Standin":
+        return 2 * (2 * self).sigmoid() - 1
+
     def abs(self) -> "Standin":
         if self.is_complex():
             return (self * self.conj()).real.sqrt()
@@ -370,12 +378,19 @@ def _cat(parts: Sequence[Standin], dim: int) -> Standin:
         start, end = a.narrow(dim, 0, size), b.narrow(dim, -a.shape[dim], size)
         return where(axes.positions(start, dim) < a.shape[dim], start, end)
 
-    return reduce(both, parts)
+    whole = reduce(both, parts)
+    whole.pieces = whole._axis(dim), [part.to(whole.dtype) for part in parts]
+    return whole
+
+
+def _stack(parts: Sequence[Standin], dim: int) -> Standin:
+    return _cat([part[(*[slice(None)] * (dim % (part.ndim + 1)), None)] for part in parts], dim)
 
 
 FUNCTIONS: dict[Callable, Callable] = {
     torch.where: where,
     torch.cat: _cat,
+    torch.stack: _stack,
     torch.complex: lambda re, im: Standin(re.re, im.re),
     torch.minimum: lambda a, b: where((a < b) | a.isnan(), a, b),
     torch.maximum: lambda a, b: where((a > b) | a.isnan(), a, b),
