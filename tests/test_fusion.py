@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from common import BACKENDS, assert_close, device_for
+from common import BACKENDS, device_for
 
 from torchbss import ops
 from torchbss._util.axes import positions, ranked, window
@@ -45,7 +45,12 @@ def arguments(function, batch, long, short):
 
     if function is matrices:
         C = random(long, short, short, dtype=torch.cdouble)
-        return C, random(long, 2, short, dtype=torch.cdouble).conj(), torch.rand(1, short) > 0.3, 0.7
+        return (
+            C,
+            random(long, 2, short, dtype=torch.cdouble).conj(),
+            torch.rand(1, short) > 0.3,
+            0.7,
+        )
     if function is levels:
         return random(short, long, dtype=torch.float32), torch.randint(1, long + 1, [batch]), 5
     return random(long, short, long + 3), random(long, short, 1, dtype=torch.float32)
@@ -69,7 +74,9 @@ def assert_as_torch(function, given, backend):
     assert "Differentiable" in found[0].grad_fn.name()
     for a, b in zip(found, expected, strict=True):
         assert (a.shape, a.dtype, a.requires_grad) == (b.shape, b.dtype, b.requires_grad)
-        torch.testing.assert_close(a.cpu(), b, rtol=1e-4, atol=1e-5 * float(b.detach().to(torch.cdouble).abs().max()))
+        torch.testing.assert_close(
+            a.cpu(), b, rtol=1e-4, atol=1e-5 * float(b.detach().to(torch.cdouble).abs().max())
+        )
 
 
 @pytest.mark.parametrize("function", [matrices, levels, spectra])

@@ -35,6 +35,16 @@ def _scaled(sums: Tensor, inverse_length: Tensor, gain: Tensor) -> Tensor:
     return gain * (sums * inverse_length.real[..., None])
 
 
+@fused(power="1 source frame", coefficients="3")
+def _by_law(power: Tensor, coefficients: Tensor) -> Tensor:
+    return plain.power_law(power, coefficients[:, None, None, None])
+
+
+def pooled_power_law(power: Tensor, coefficients: Tensor) -> Tensor:
+    """`plain.power_law` of a power that is summed over bins."""
+    return _by_law(power, coefficients[None])
+
+
 @dataclass
 class Frames:
     """Spectra x, (batch, freq, mic, frame), with their padding cleared.

@@ -17,8 +17,8 @@ from .._util.checks import check_broadcast, check_count, check_flag, check_range
 from .._util.constants import stacked
 from .._util.eager import without_autocast
 from .._util.learned import Learned, Setting, current, hold_positive
-from .._util.smoothing import smooth
-from ..ops import Frames, power_law
+from .._util.smoothing import moving_mean
+from ..ops import Frames, fused, power_law
 from .neural import Neural
 from .speech import Speech
 
@@ -101,10 +101,15 @@ class Smoothed(nn.Module):
         self.floor = check_range(floor, "floor")
 
     def forward(self, power: Tensor) -> Tensor:
-        near = smooth(power / power.mean(3, keepdim=True), self.bins, 1)
-        near = near / near.mean(3, keepdim=True) + self.floor
-        whole = power.mean(1, keepdim=True) + self.floor
-        return torch.add((self.blend - 1) * whole.log(), near.log(), alpha=-self.blend).exp()
+        return _blended(power, self.blend, self.floor, range(self.bins))
+
+
+@fused(power="freq source frame")
+def _blended(power: Tensor, blend: float, floor: float, span: range) -> Tensor:
+    near = moving_mean(power / power.mean(3, keepdim=True), 1, len(span))
+    near = near / near.mean(3, keepdim=True) + floor
+    whole = power.mean(1, keepdim=True) + floor
+    return ((blend - 1) * whole.log() - blend * near.log()).exp()
 
 
 class LowRank(nn.Module):

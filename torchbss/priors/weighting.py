@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .._util.branches import unreadable, violated
-from ..ops import Frames, fused, power_law
+from ..ops.frames import Frames, pooled_power_law
 from . import coefficient_tensor, is_pooled, weigh
 
 State = tuple[dict[int, list[Tensor]], Tensor]
@@ -41,7 +41,7 @@ class Weighting:
         weight = (
             self._from_prior(power)
             if self._coefficients is None
-            else _by_law(power, self._coefficients[None])
+            else pooled_power_law(power, self._coefficients)
         )
         return with_absence(weight, self.absence)
 
@@ -86,11 +86,6 @@ class Weighting:
         state = self._states.get(item, ())
         weight, *self._states[item] = weigh(self.prior, power, *state, **keywords, **self._rate)
         return weight
-
-
-@fused(power="1 source frame", coefficients="3")
-def _by_law(power: Tensor, coefficients: Tensor) -> Tensor:
-    return power_law(power, coefficients[:, None, None, None])
 
 
 def paired(first: Tensor, second: Tensor) -> Tensor:

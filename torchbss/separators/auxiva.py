@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._util.checks import check_choice, check_count, check_sources
 from ..functional.updates import white_ip, white_ip2, white_iss
 from ..linalg import abs2, dot, inverse_root, norm2, unit
+from ..ops import fused
 from ..priors import Gauss
 from ..rules import Rate
 from ..stages.base import Choice
@@ -72,18 +73,27 @@ class AuxIVA(Separator):
         start = sorted_rows(rows, norm2(rows) > 0)[:, :, :sources].to(mixture.frames.dtype)
         level = mixture.level.to(start.real.dtype) ** 2
 
-        def step(W: Tensor, memory: Any, _: Rate) -> tuple[Tensor, Any, Tensor]:
+        def step(W: Tensor, memory: Any, _: Rate) -> tuple[Tensor, Any, None]:
             (done,), weighting = memory or (0,), mixture.weighting
             if done in ALIGNED_AFTER and not aimed:
                 W = aligned(W, weighting.frames, mixture.level)
-            new = UPDATES[self.update](W, mixture.inverse_power * weighting.covariances(W))
-            # Gauss leaves a source's scale free, and every prior expects a mean power of one.
-            new = new * inverse_root((level * norm2(new)).mean(1, keepdim=True))
-            return new, (done + 1,), new - W
+            V = weighting.frames.covariances(weighting.weights(W), mixture.inverse_power)
+            return _rescaled(UPDATES[self.update](W, V), level), (done + 1,), None
 
         def in_order(W: Tensor) -> Tensor:
-            """By their share in the start's output, which puts a talker in front first."""
-            shares = abs2(dot(unit(W), unit(mixture.start @ mixture.colour).to(W.dtype)))
-            return sorted_rows(W, (level * shares).sum(1, keepdim=True))
+            return sorted_rows(W, _shares(W, mixture.start, mixture.colour, level))
 
         return Iteration(start, (), repeated(step), (lambda W: W) if aimed else in_order)
+
+
+@fused(W="freq source mic", level="freq 1 1")
+def _rescaled(W: Tensor, level: Tensor) -> Tensor:
+    """Gauss leaves a source's scale free, and every prior expects a mean power of one."""
+    return W * inverse_root((level * norm2(W)).mean(1, keepdim=True))
+
+
+@fused(W="freq source mic", start="freq 1 mic", colour="freq mic mic", level="freq 1 1")
+def _shares(W: Tensor, start: Tensor, colour: Tensor, level: Tensor) -> Tensor:
+    """Each source's in the start's output. That of a talker in front is the largest."""
+    shares = abs2(dot(unit(W.detach()), unit(start @ colour).to(W.dtype)))
+    return (level * shares).sum(1, keepdim=True).detach()

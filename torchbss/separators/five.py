@@ -82,16 +82,24 @@ class FIVE(Separator):
             # is found first: the memory is empty until a step has been taken.
             varies = self.background == "varying" and (memory or mixture.absence is not None)
             if self.block is not None:
-                weight = by_block(weighting, v, self.block, *both_weights(v).split(1, 2) if varies else ())
+                weight = by_block(
+                    weighting, v, self.block, *both_weights(v).split(1, 2) if varies else ()
+                )
             else:
                 weight = both_weights(v) if varies else weighting.weights(v)
-            return least_eigenvector(v, frames.covariances(weight, mixture.inverse_power)), (v,), None
+            return (
+                least_eigenvector(v, frames.covariances(weight, mixture.inverse_power)),
+                (v,),
+                None,
+            )
 
         return Iteration(start, (), repeated(step), rows=lambda v: v)
 
 
 @fused(start="freq 1 mic", colour="freq mic mic", image="freq 1 mic")
-def _units(start: Tensor, colour: Tensor, image: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _units(
+    start: Tensor, colour: Tensor, image: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     return unit(start @ colour).to(dtype), unit(image).to(dtype)
 
 

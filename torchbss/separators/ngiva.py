@@ -4,6 +4,7 @@ With y = W x, the prior's weights g and G = mean(g y yᴴ), the plain step is W 
 That is equation 5 of Harris and others, as cited in `online.ngiva`. `torchbss.rules` has the steps.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from .. import rules
 from .._util.checks import check_choice
 from ..linalg import abs2, dot, inverse, off_diagonal
-from ..ops.scan import each_bin
+from ..ops import fused
+from ..ops.scan.plan import is_ours
 from ..priors import Gauss, Laplace
 from ..rules import Rate, Rule, RuleState
 from ..stages.base import Choice
@@ -34,16 +36,30 @@ HEADROOM = 100.0
 LOUD = 6.0
 
 
-@each_bin
+@fused(
+    W="freq mic mic",
+    moment="freq mic mic",
+    damping="freq 1 1",
+    limit="1 1 1",
+    rate="1 1 1",
+    velocity="freq mic mic",
+)
 def _rotate(
-    W: Tensor, moment: Tensor, damping: Tensor, rate: Rate, *memory: Tensor, rule: Rule
+    W: Tensor,
+    moment: Tensor,
+    damping: Tensor,
+    limit: Tensor,
+    rate: Rate,
+    rule: Rule,
+    *velocity: Tensor,
 ) -> tuple[Tensor, ...]:
-    """The next W, its squared norm, the gradient and the rule's state."""
+    """The next W, with a squared norm of at most `limit`; the gradient; and the rule's state."""
     G = moment @ W.mH
     W, memory = rule.update(
-        W, G * damping if getattr(rule, "nonholonomic", False) else G, memory, rate
+        W, G * damping if getattr(rule, "nonholonomic", False) else G, velocity, rate
     )
-    return W, abs2(W).sum((2, 3), keepdim=True), off_diagonal(G), *memory
+    excess = (abs2(W).sum((1, 2, 3), keepdim=True) / limit).clamp_min(1)
+    return W * excess.rsqrt(), off_diagonal(G), *memory
 
 
 class NGIVA(Separator):
@@ -96,11 +112,11 @@ class NGIVA(Separator):
         limit = HEADROOM * abs2(W).sum((1, 2, 3), keepdim=True) + 1e-20
         damping = (LOUD / mixture.level.square().clamp_min(LOUD)).to(limit.dtype)
 
+        rotate = _rotate if is_ours(self.rule) else inspect.unwrap(_rotate)
+
         def step(W: Tensor, memory: RuleState, rate: Rate) -> tuple[Tensor, RuleState, Tensor]:
-            W, size, gradient, *after = _rotate(
-                W, moment(W), damping, rate, *memory, rule=self.rule
-            )
-            excess = (size.sum(1, keepdim=True) / limit).clamp_min(1)
-            return W * excess.rsqrt(), tuple(after), gradient
+            rate = rate.to(limit).view(1, 1, 1, 1) if isinstance(rate, Tensor) else rate
+            W, gradient, *after = rotate(W, moment(W), damping, limit, rate, self.rule, *memory)
+            return W, tuple(after), gradient
 
         return Iteration(W, self.rule.init(W), repeated(step), rows=lambda W: W)

@@ -18,6 +18,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from .._util.axes import indices
 from .._util.branches import maybe, worth_doing
 from .._util.checks import check_range
 from .._util.eager import tracked
@@ -25,7 +26,7 @@ from ..cues import Mask
 from ..functional import Filters
 from ..functional.solves import least_eigenvector, mean_diagonal, reference_gains
 from ..linalg import TINY, abs2, dot, identity_like, inverse, norm2, pack_hermitian, unfold, unit
-from ..ops import Frames
+from ..ops import Frames, fused
 from ..ops.scan import each_bin
 from ..priors.speech import FRAME_SECONDS, Speech, check_speech
 from ..stages import Mixture
@@ -104,9 +105,8 @@ class SpeechExtractor(TurnByTurn):
 
         alone = ((listener.mics < 2) | Status.TOO_SHORT.is_set(mixture.status)).view(-1, 1, 1, 1)
         crowded = estimate.verdict.crowded().view_as(alone) & (start is None)
-        D = mixture.whiten  # The loading is hiss in proportion to each channel's own power.
-        hiss = pack_hermitian((D * norm2(mixture.colour).mT @ D.mH).to(u.dtype))
-        hiss = hiss * (LOADING * u.inverse_length.real)
+        D = mixture.whiten
+        hiss = _hiss(D, mixture.colour, u.inverse_length)
         moving = weights = None
         if self.n_iter and not (mixture.is_aimed or listener.truncate):
             weights = estimate.verdict.weights(estimate.power, u.lengths)
@@ -169,14 +169,17 @@ class SpeechExtractor(TurnByTurn):
         for found in rounds:
             last, count = found, count + 1
         if not mixture.is_aimed:
-            learning = tracked(*self.prior.parameters())
+            learning = self.training and tracked(*self.prior.parameters())
             mixture.status = mixture.status | listener.flags(first, last.estimate, learning)
 
         is_done, y = after is True and scaling is None, last.estimate.output
         Y = by_bin(last.estimate.finished(listener.reference, self.least_gain) if is_done else y)
         if worth_doing(copied := COPIED.is_set(mixture.status).view(-1, 1, 1, 1)):
             Y = torch.where(copied, by_bin(listener.reference), Y)
-        W, mixing = _filters(last, listener, scaling), _mixing(last, mixture)
+        W, mixing = (
+            _filters(last, listener, scaling),
+            _mixing(last.direction, mixture.colour, mixture.image),
+        )
         Y = Y * listener.scale if scaling is None else mixture.apply(W)
         fit = self._as_fit(mixture, Y, W, mixing, torch.full_like(mixture.status, count))
         postfilter = (
@@ -189,10 +192,20 @@ def prediction_taps(mics: int) -> int:
     return min(round(WEIGHTS / mics), MOST_TAPS)
 
 
+@fused(first="freq", later="freq")
 def ridges(first: Tensor, later: Tensor, taps: int) -> Tensor:
     """For each tap of the prediction, in frames, from the prior's factors (batch, freq)."""
-    others = (RIDGE_PER_LAG * lag * later for lag in range(2, 1 + taps))
-    return torch.stack([FIRST_RIDGE * first, *others], 2)
+    lag = indices(first, taps) + 1
+    return torch.where(
+        lag > 1, lag * (RIDGE_PER_LAG * later[..., None]), FIRST_RIDGE * first[..., None]
+    )
+
+
+@fused(whiten="freq mic mic", colour="freq mic mic", inverse_length="1 1 1")
+def _hiss(whiten: Tensor, colour: Tensor, inverse_length: Tensor) -> Tensor:
+    """The loading, packed: hiss in proportion to each channel's own power, on the white data."""
+    hiss = (whiten * norm2(colour).mT @ whiten.mH).to(inverse_length.dtype)
+    return pack_hermitian(hiss) * (LOADING * inverse_length.real)
 
 
 def _is_masked(mixture: Mixture) -> bool:
@@ -207,11 +220,32 @@ def _dereverberated(
     # Earlier iterations only serve the prior, for which half of the taps will do.
     taps = prediction_taps(u.channels) // (1 if is_last else 2)
     lags = range(1, 1 + max(taps, 1 + is_last))
-    ridge = ridges(first, later, len(lags)) * (weight * listener.mean_power).sum(1)[..., None]
-    G = u.regress(by_bin(weight), ridge.repeat_interleave(u.channels, 2), lags)[0]
-    eye = identity_like(listener.image).expand(*G.shape[:2], -1, -1)
-    prediction = torch.cat([eye, torch.where(skip, 0, -G)], 3)
+    given = first, later, weight, listener.energy, u.lengths, listener.mics
+    G = u.regress(by_bin(weight), _ridge(*given, len(lags), u.channels).flatten(2), lags)[0]
+    prediction = _subtracting(G, skip)
     return prediction, u.project_past(prediction, [0, *lags])
+
+
+@fused(first="freq", later="freq", weight="frame freq", energy="frame freq", lengths="", mics="")
+def _ridge(
+    first: Tensor,
+    later: Tensor,
+    weight: Tensor,
+    energy: Tensor,
+    lengths: Tensor,
+    mics: Tensor,
+    taps: int,
+    channels: int,
+) -> Tensor:
+    """On the scale of the weighted power of a channel, (batch, freq, tap, channel)."""
+    power = (weight * energy).sum(1) / (lengths * mics).clamp_min(1)[:, None]
+    return (ridges(first, later, taps) * power[..., None])[..., None] * power.new_ones(channels)
+
+
+@fused(G="freq mic column", skip="1 1 1")
+def _subtracting(G: Tensor, skip: Tensor) -> Tensor:
+    eye = identity_like(G.mT) * torch.ones_like(G[..., 0, None])
+    return torch.cat([eye, torch.where(skip, 0, -G)], 3)
 
 
 def _followed(
@@ -251,8 +285,8 @@ def _filters(found: Round, listener: Listener, scaling: nn.Module | None) -> Fil
     def on_microphones(rows: Tensor, block: int | None) -> Filters:
         """From rows (batch, freq, block or 1, mic)."""
         rows = rows if found.prediction is None else rows @ found.prediction
-        taps = rows.unflatten(3, (-1, mics)).flatten(2, 3).to(mixture.whiten.dtype)
-        weights = (taps @ (mixture.whiten * (mixture.level * listener.scale))).to(dtype)
+        taps = rows.unflatten(3, (-1, mics)).flatten(2, 3)
+        weights = _unwhitened(taps, mixture.whiten, mixture.level, listener.scale).contiguous()
         weights, lags = weights.view_as(rows), range(rows.shape[3] // mics)
         W = Filters(weights.transpose(1, 2)[:, :, :, None] if block else weights, lags, block)
         W = replace(W, weights=or_reference(W, mixture).weights.to(dtype))
@@ -269,8 +303,14 @@ def _filters(found: Round, listener: Listener, scaling: nn.Module | None) -> Fil
     return Filters(weights, usual.lags, BLOCK)
 
 
-def _mixing(found: Round, mixture: Mixture) -> Tensor:
+@fused(rows="freq row mic", whiten="freq mic mic", level="freq 1 1", scale="1 1 1")
+def _unwhitened(rows: Tensor, whiten: Tensor, level: Tensor, scale: Tensor) -> Tensor:
+    return (rows.to(whiten.dtype) @ whiten * (level * scale)).to(rows.dtype)
+
+
+@fused(direction="freq 1 mic", colour="freq mic mic", image="freq 1 mic")
+def _mixing(direction: Tensor, colour: Tensor, image: Tensor) -> Tensor:
     """The mixing vector of the whole recording, with a one at the reference."""
-    a = found.direction.to(mixture.colour.dtype)
-    entry = dot(mixture.image, a)
-    return (mixture.colour @ a.mH * (entry.conj() * inverse(abs2(entry)))).to(found.row.dtype)
+    a = direction.to(colour.dtype)
+    entry = dot(image, a)
+    return (colour @ a.mH * (entry.conj() * inverse(abs2(entry)))).to(direction.dtype)

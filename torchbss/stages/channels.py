@@ -122,7 +122,9 @@ def _all_but_one(broken: Tensor, dead: Tensor, live: Tensor) -> Tensor:
     return broken & ~dead & (live & ~broken).any(1, keepdim=True)
 
 
-@fused(lengths="", spoiled="", silent="", dead="mic", dependent="mic", broken="mic", processed="mic")
+@fused(
+    lengths="", spoiled="", silent="", dead="mic", dependent="mic", broken="mic", processed="mic"
+)
 def _outcome(
     lengths: Tensor,
     spoiled: Tensor,

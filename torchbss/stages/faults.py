@@ -79,7 +79,9 @@ def _suspects(unpredicted: Tensor, heard: Tensor, lengths: Tensor, live: Tensor)
     """
     counted = (STRIDE * positions(heard, 2) < lengths[:, None, None]) & live[..., None]
     counted = counted & ((heard * counted).sum(1, keepdim=True) > 0)  # Silence says nothing.
-    levels = [torch.where(counted, 10 * (p + QUIET).log10(), torch.nan) for p in (unpredicted, heard)]
+    levels = [
+        torch.where(counted, 10 * (p + QUIET).log10(), torch.nan) for p in (unpredicted, heard)
+    ]
     rise, gap = map(_against_the_others, levels)
     excess, dipping = (rise - RISE).clamp_min(0), _dropouts(gap, levels[1])
     centred = [_known(level - _mean(level)) for level in levels]

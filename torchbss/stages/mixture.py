@@ -150,7 +150,9 @@ class Mixture:
 
     def project(self, rows: Tensor, last_use: bool = False) -> Tensor:
         """The outputs of filters on D x."""
-        return self.frames.project(_unlevelled(rows, self.level, self.frames.dtype), last_use).spectra()
+        return self.frames.project(
+            _unlevelled(rows, self.level, self.frames.dtype), last_use
+        ).spectra()
 
     def mixing_of(self, Y: Tensor) -> Tensor:
         """The least-squares mixing vectors of any outputs, (batch, freq, mic, source)."""
@@ -173,7 +175,9 @@ def analyse(
 ) -> Mixture:
     """Screen the channels, choose the reference and the start, and whiten and level the data."""
     found = Channels(X, lengths)
-    unheard = found.broken if screen is None else screen_channels(found, screen, X, lengths, clarity)
+    unheard = (
+        found.broken if screen is None else screen_channels(found, screen, X, lengths, clarity)
+    )
     frames, L, D, (dropped, status) = found.frames, found.colour, found.whiten, found.outcome()
     check_reference(reference or 0, X.shape[2])
     # A reference that the user chose may be broken, since it only sets the scale.
@@ -220,7 +224,12 @@ def _inverse_power(level: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @fused(
-    W="freq source mic", L="freq mic mic", level="freq 1 1", dropped="mic", selector="1 1 mic", status=""
+    W="freq source mic",
+    L="freq mic mic",
+    level="freq 1 1",
+    dropped="mic",
+    selector="1 1 mic",
+    status="",
 )
 def _references(
     W: Tensor, L: Tensor, level: Tensor, dropped: Tensor, selector: Tensor, status: Tensor
@@ -235,12 +244,20 @@ def _references(
 
 @fused(L="freq mic mic", dropped="mic", unheard="mic", unusable="mic", status="")
 def _selected(
-    L: Tensor, dropped: Tensor, unheard: Tensor, unusable: Tensor, status: Tensor, wanted: int, may_move: bool
+    L: Tensor,
+    dropped: Tensor,
+    unheard: Tensor,
+    unusable: Tensor,
+    status: Tensor,
+    wanted: int,
+    may_move: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The selector of the reference, its image, and the new status."""
     lost, deaf = unusable[:, wanted], (unheard & ~dropped)[:, wanted] & may_move
     masks = ~unusable & ~deaf[:, None], ~dropped & ~unheard
-    selector = reference_row(wanted, *(m[:, None, None].to(L.real.dtype) for m in masks)).to(L.dtype)
+    selector = reference_row(wanted, *(m[:, None, None].to(L.real.dtype) for m in masks)).to(
+        L.dtype
+    )
     status = status | Status.DEAD_REFERENCE.where(lost) | Status.CLEARER_REFERENCE.where(deaf)
     return selector, selector @ L, status
 
@@ -260,7 +277,11 @@ def _steering(
 
 
 @fused(
-    steering="freq talker mic", selector="1 1 mic", image="freq 1 mic", L="freq mic mic", D="freq mic mic"
+    steering="freq talker mic",
+    selector="1 1 mic",
+    image="freq 1 mic",
+    L="freq mic mic",
+    D="freq mic mic",
 )
 def _started(
     steering: Tensor,

@@ -8,10 +8,10 @@ has moved if it agrees much less with the whole recording than with its neighbou
 import torch
 from torch import Tensor
 
-from .._util.smoothing import smooth
+from .._util.smoothing import moving_mean
 from ..functional.filters import block_lengths, in_blocks, joined_blocks, split_blocks
-from ..linalg import TINY, diagonal, identity_like, inverse, precise, unfold
-from ..ops import Frames, cleared, lay_out, valid
+from ..linalg import TINY, diagonal, identity_like, inverse, unfold
+from ..ops import Frames, cleared, fused, lay_out, valid
 from ..ops.matrices import cholesky
 from ..priors.speech.bands import CORE
 from ..priors.speech.verdict import Verdict
@@ -42,24 +42,34 @@ def moving_blocks(mixture: Mixture, verdict: Verdict, noise: Tensor, target: Ten
         return torch.zeros_like(inside)
     band = slice(first, end, -((first - end) // MOST_BINS))
     white = lay_out(mixture.spectra[:, band], lengths).project(mixture.whiten[:, band])
-    C = precise(unfold(white.covariances(noise[:, band])[:, :, 0]))
-    eye, own = identity_like(C.real), diagonal(C)
-    C = C + LOADING * own.mean(2)[..., None, None] * eye
-    Z = white.project(cholesky(C, torch.zeros_like(own))[1]).spectra()
+    C, floor, mics = _loaded(white.covariances(noise[:, band]), mixture.colour.dtype)
+    Z = white.project(cholesky(C, floor)[1]).spectra()
     V = in_blocks(Z, lengths, BLOCK).covariances(split_blocks(target[:, band], BLOCK))
-    V = V[:, :, 0].unflatten(0, inside.shape)  # (batch, block, freq, mic, mic), packed
+    speech = split_blocks(cleared(gain[:, band].mean(1, keepdim=True), lengths), BLOCK).mean(3)
+    V = V[:, :, 0].unflatten(0, inside.shape)
+    return _moved(V, speech.view_as(inside), inside, mics, verdict.crowded())
 
-    trace = diagonal(V).sum(3)
-    scale = inverse(trace + FAINT * trace.sum(1, keepdim=True) / inside.sum(1).view(-1, 1, 1))
-    # Entries off the diagonal stand for two, so products of these rows are traces of products.
-    signatures = (V * scale[..., None, None] * (2 - eye).sqrt().to(V.dtype)).flatten(2)
+
+@fused(packed="freq 1 mic mic")
+def _loaded(packed: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The noise's covariance, a floor of zero for its pivots, and the number of its channels."""
+    C = unfold(packed[:, :, 0]).to(dtype)
+    own = diagonal(C)
     mics = (own > 0).sum(2).amax(1).clamp_min(1)[:, None]
+    return C + LOADING * own.mean(2)[..., None, None] * identity_like(own), 0 * own, mics
+
+
+@fused(V="block freq mic mic", speech="block", inside="block", mics="1", crowded="")
+def _moved(V: Tensor, speech: Tensor, inside: Tensor, mics: Tensor, crowded: Tensor) -> Tensor:
+    """From each block's packed covariance, and its mean of the talker's share."""
+    trace = diagonal(V).sum(3)
+    scale = inverse(trace + FAINT * trace.sum(1, keepdim=True) / inside.sum(1)[:, None, None])
+    # Entries off the diagonal stand for two, so sums of products are traces of products.
+    signatures = V * scale[..., None, None] * (2 - identity_like(V)).sqrt()
     pairs = zip(_products(signatures), _products(trace * scale), strict=True)
     near, far = (alike / (most + TINY) - 1 / mics for alike, most in pairs)
-
-    speech = split_blocks(cleared(gain[:, band].mean(1, keepdim=True), lengths), BLOCK).mean(3)
-    speaks = nearby(speech.view_as(inside)) > SPEAKING
-    least = torch.where(verdict.crowded()[:, None], CROWDED_AGREEMENT, AGREEMENT)
+    speaks = nearby(speech) > SPEAKING
+    least = torch.where(crowded[:, None], CROWDED_AGREEMENT, AGREEMENT)
     moved = (far < least * near) & (near - far > MARGIN) & speaks & inside & (mics > 1)
     return (nearby(moved.to(V.dtype), REACH) > 0) & inside
 
@@ -77,18 +87,18 @@ def levelling(power: Tensor, lengths: Tensor, moving: Tensor) -> Tensor:
     return torch.where(moving.any(1, keepdim=True), gains, 1)[..., None]
 
 
-def _products(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each block's row with those of its neighbours, and with all others; summed nearby."""
-    own = rows.square().sum(2)
-    others = NEIGHBOURS * nearby(rows), rows.sum(1, keepdim=True)
-    near, far = (nearby((rows * other).sum(2) - own) for other in others)
+def _products(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each block's values with those of its neighbours, and with all others; summed nearby."""
+    others = NEIGHBOURS * nearby(values), values.sum(1, keepdim=True)
+    near, far = (
+        nearby((values * (other - values)).sum((*range(2, values.ndim),))) for other in others
+    )
     return near, far
 
 
 def nearby(values: Tensor, blocks: int = NEIGHBOURS) -> Tensor:
     """The moving mean of real (batch, block, ...) over blocks, with zeros outside."""
-    rows = values.reshape(*values.shape[:2], 1, -1).transpose(1, 3)
-    return smooth(rows, 1, blocks).transpose(1, 3).reshape(values.shape)
+    return moving_mean(values, 1, blocks)
 
 
 class InBlocks:

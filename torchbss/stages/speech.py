@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._util.branches import maybe, worth_doing
+from .._util.branches import maybe
 from .._util.checks import check_range
-from ..linalg import TINY, inverse, inverse_root, norm2, ramp, unit
-from ..ops import Frames
+from ..linalg import TINY, abs2, inverse, inverse_root, norm2, ramp, unit
+from ..ops import Frames, fused
 from ..priors.speech import Speech, check_speech
 from ..priors.speech.verdict import Verdict
 from .base import Stage
@@ -39,10 +39,14 @@ class Judged(NamedTuple):
 
         It fades to the reference x if it differs from that by no more than the network's errors.
         """
-        y = torch.add((1 - least_gain) * self.filtered(), self.output, alpha=least_gain)
-        change = 10 * ((_power(y - x).sum((1, 2)) + TINY) / (_power(x).sum((1, 2)) + TINY)).log10()
-        kept = ramp(change, *CLEAN)[:, None, None]
-        return x + kept * (y - x) if worth_doing(kept < 1) else y
+        return _faded(self.filtered(), self.output, x, least_gain)
+
+
+@fused(filtered="frame freq", output="frame freq", x="frame freq")
+def _faded(filtered: Tensor, output: Tensor, x: Tensor, least_gain: float) -> Tensor:
+    y = (1 - least_gain) * filtered + least_gain * output
+    change = 10 * ((abs2(y - x).sum((1, 2)) + TINY) / (abs2(x).sum((1, 2)) + TINY)).log10()
+    return y - (1 - ramp(change, *CLEAN))[:, None, None] * (y - x)
 
 
 class Listener:
@@ -57,15 +61,9 @@ class Listener:
 
     def __init__(self, prior: Speech, mixture: Mixture, truncate: bool = False) -> None:
         self.prior, self.mixture, self.truncate = prior, mixture, truncate
-        dtype, power = mixture.frames.dtype, norm2(mixture.image).mean(1, keepdim=True)
-        gain, inverse_scale = inverse(mixture.level), inverse_root(power)
-        self.scale = (power * inverse_scale).to(dtype.to_real())
-        self.image = (mixture.image * (inverse_scale * gain)).to(dtype)
-        self.mics = (norm2(mixture.whiten) > 0).sum(2).amax(1)[:, 0]
-        self.inverse_power = gain.square().to(dtype.to_real())
-        others = (self.mics - 1).view(-1, 1, 1, 1).to(dtype.to_real())
+        found = _scales(mixture.image, mixture.level, mixture.whiten, mixture.frames.dtype)
+        self.scale, self.image, self.mics, self.inverse_power, self._per_channel = found
         self.gains: Tensor | None = None
-        self._per_channel = by_frame(self.inverse_power * inverse(others))
 
     @cached_property
     def reference(self) -> Tensor:
@@ -73,10 +71,9 @@ class Listener:
         return by_frame(self.mixture.frames.project(self.image).spectra())
 
     @cached_property
-    def mean_power(self) -> Tensor:
-        """Of the `frames` over their channels, and divided by their length; like `reference`."""
-        frames, mics = self.mixture.frames, self.mics.clamp_min(1).view(-1, 1, 1, 1)
-        return by_frame(frames.energy() * (frames.inverse_length.real / mics))
+    def energy(self) -> Tensor:
+        """Of the `frames` over their channels, like `reference`."""
+        return by_frame(self.mixture.frames.energy())
 
     @torch.no_grad()
     def flags(self, first: Verdict, last: Judged, learning: bool) -> Tensor:
@@ -88,7 +85,7 @@ class Listener:
         speaks = last.verdict.speaks(lengths)
         status = Status.NO_SPEECH.where(~speaks)
         if last.removed is not None and maybe(crowded := first.crowded() & speaks):
-            rest = self.prior.alone(power := _power(last.removed), lengths, rate)
+            rest = self.prior.alone(power := abs2(last.removed), lengths, rate)
             # A voice that is not speech, such as a sneeze, can pass for the louder of two talkers.
             kept, removed = last.verdict.speech_odds(), rest.speech_odds()
             wrong = crowded & (kept < SURE) & (removed > kept + SURER) & (not learning)
@@ -108,12 +105,45 @@ class Listener:
         """
         removed = None if x is None else x - y
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.truncate):
-            rest = by_frame(frames.energy() - frames.power(direction, pooled=False))
-            powers = [_power(y), rest.clamp_min(0) * self._per_channel]
-            powers += [] if removed is None else [_power(removed)]
-            powers = powers if self.gains is None else [self.gains * part for part in powers]
+            total, along = (
+                by_frame(frames.energy()),
+                by_frame(frames.power(direction, pooled=False)),
+            )
+            powers = _powers(y, total, along, self._per_channel, removed, self.gains)
         verdict = self.prior.judge(powers, frames.lengths, self.mics, self.mixture.sample_rate)
-        return Judged(y, powers[0], removed, verdict)
+        return Judged(y, powers[:, :, 0], removed, verdict)
+
+
+@fused(image="freq 1 mic", level="freq 1 1", whiten="freq mic mic")
+def _scales(image: Tensor, level: Tensor, whiten: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """The attributes of a `Listener`."""
+    power, gain, real = norm2(image).mean(1, keepdim=True), inverse(level), dtype.to_real()
+    mics, inverse_power = (norm2(whiten) > 0).sum(2).amax(1)[:, 0], gain.square().to(real)
+    per_channel = by_frame(inverse_power * inverse((mics - 1).to(real))[:, None, None, None])
+    image = (image * (inverse_root(power) * gain)).to(dtype)
+    return (power * inverse_root(power)).to(real), image, mics, inverse_power, per_channel
+
+
+@fused(
+    y="frame freq",
+    total="frame freq",
+    along="frame freq",
+    per_channel="1 freq",
+    removed="frame freq",
+    gains="frame 1",
+)
+def _powers(
+    y: Tensor,
+    total: Tensor,
+    along: Tensor,
+    per_channel: Tensor,
+    removed: Tensor | None,
+    gains: Tensor | None,
+) -> Tensor:
+    """What the prior hears, (batch, frame, signal, freq)."""
+    powers = [abs2(y), (total - along).clamp_min(0) * per_channel]
+    powers += [] if removed is None else [abs2(removed)]
+    return torch.stack(powers if gains is None else [gains * power for power in powers], 2)
 
 
 class SpeechPostFilter(Stage):
@@ -146,7 +176,3 @@ def by_frame(values: Tensor) -> Tensor:
 
 def by_bin(values: Tensor) -> Tensor:
     return values.mT[:, :, None]
-
-
-def _power(y: Tensor) -> Tensor:
-    return torch.addcmul(y.real.square(), y.imag, y.imag)

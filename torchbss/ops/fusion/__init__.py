@@ -159,7 +159,10 @@ def _plain_backward(
     with torch.enable_grad():
         tensors = tuple(tensor.view_as(tensor) for tensor in tensors)  # One may be made of another.
         found = trace.owner.plain(*trace.arguments(tensors, numbers))
-    ends, causes = [*compress([found] if trace.is_single else found, given)], compress(tensors, wanted)
+    ends, causes = (
+        [*compress([found] if trace.is_single else found, given)],
+        compress(tensors, wanted),
+    )
     return torch.autograd.grad(ends, [*causes], seeds, create_graph=again, allow_unused=True)
 
 

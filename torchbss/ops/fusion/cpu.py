@@ -67,11 +67,20 @@ class Runner:
         text += define({routine for writer in writers for routine in writer.routines})
         code = machine.cached(text, lambda: machine.compiled(text))
         whole, real = HEAD + kernel.tensors + len(kernel.whole), len(kernel.real)
-        self.work, self.words = openmp.Work(machine.loaded(code, "work")), ctypes.c_int64 * (whole + real)
+        self.work, self.words = (
+            openmp.Work(machine.loaded(code, "work")),
+            ctypes.c_int64 * (whole + real),
+        )
         self.pack = struct.Struct(f"{whole}q{real}d").pack_into
 
     def run(
-        self, tensors: Sequence[Tensor], whole: tuple, real: tuple, work: tuple, scratch: int, batch: int
+        self,
+        tensors: Sequence[Tensor],
+        whole: tuple,
+        real: tuple,
+        work: tuple,
+        scratch: int,
+        batch: int,
     ) -> None:
         """See `binding.Call`."""
         room = None if batch * scratch <= KEPT else empty([batch * scratch], torch.uint8, CPU)

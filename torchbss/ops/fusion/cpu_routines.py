@@ -17,7 +17,10 @@ REDUCTIONS = {
         "call reassoc TYPE @llvm.vector.reduce.fadd(TYPE 0.0, {})",
     ),
     ("max", False): ("call TYPE @llvm.smax({}, {})", "call TYPE @llvm.vector.reduce.smax({})"),
-    ("max", True): ("call TYPE @llvm.maximum({}, {})", "call TYPE @llvm.vector.reduce.fmaximum({})"),
+    ("max", True): (
+        "call TYPE @llvm.maximum({}, {})",
+        "call TYPE @llvm.vector.reduce.fmaximum({})",
+    ),
 }
 
 # Entries first, first + step, ... of a row. Lanes past either end repeat that end.
@@ -276,7 +279,9 @@ def _text(name: str, type: str, lanes: int) -> str:
     alternate = ", ".join(f"i32 {2 * k + (2 * k >= lanes)}" for k in range(lanes))
     interleaved = ", ".join(f"i32 {k // 2 + k % 2 * lanes}" for k in range(2 * lanes))
     text = {"read": READ, "write": WRITE, "write_complex": WRITE_COMPLEX}[name]
-    return text.format(**fields, **each, alternate=alternate, interleaved=interleaved, twice=2 * lanes)
+    return text.format(
+        **fields, **each, alternate=alternate, interleaved=interleaved, twice=2 * lanes
+    )
 
 
 def constant(value: float, type: str) -> str:

@@ -104,13 +104,17 @@ class Writer:
         for reduction, step_number, target in self.stage.results:
             x, type = values[step_number], TYPES[target.dtype]
             whole = target._replace(part=0)
-            parts.setdefault(whole, {})[target.part] = self.reduce(reduction, x, type) if reduction else x
+            parts.setdefault(whole, {})[target.part] = (
+                self.reduce(reduction, x, type) if reduction else x
+            )
         for target, each in parts.items():
             self.store(target, [each[part] for part in sorted(each)])
         body = ""
         for n, bounds in reversed([*enumerate(ranges, IN_ROW)]):
             after = [] if n == IN_TERM else self.lines[AFTER_TERMS + IN_VECTOR - n]
-            body = LOOP.format(n=n, body="\n".join([*self.lines[n], body, *after]), **bounds._asdict())
+            body = LOOP.format(
+                n=n, body="\n".join([*self.lines[n], body, *after]), **bounds._asdict()
+            )
         first, end, _ = ranges[self.shared_loop()]
         start = "\n".join(self.lines[START])
         return STAGE.format(number=number, start=start, first=first, end=end, loops=body)
@@ -243,7 +247,9 @@ class Writer:
         vector, given = self.vector(type), [TYPES[self.stage.steps[k].dtype] for k in step.operands]
         match kind:
             case _ if kind in INSTRUCTIONS:
-                return self.emit(vector, INSTRUCTIONS[kind][given[0] in REAL] + " {0}, {1.name}", *x)
+                return self.emit(
+                    vector, INSTRUCTIONS[kind][given[0] in REAL] + " {0}, {1.name}", *x
+                )
             case "number":
                 return self.number(step.detail, type)
             case "index":
@@ -288,11 +294,16 @@ class Writer:
             terms.append(self.integer("mul", index, self.whole(stride)))
         address = self.word("ptr", access.tensor % self.kernel.tensors)
         for term in sorted(terms, key=lambda term: term.place):
-            address = self.emit("ptr", f"getelementptr {IN_MEMORY[access.dtype]}, {{}}, {{}}", address, term)
+            address = self.emit(
+                "ptr", f"getelementptr {IN_MEMORY[access.dtype]}, {{}}, {{}}", address, term
+            )
         return address, row
 
     def offsets(self, access: Access) -> Iterator[Value]:
-        yield from (self.whole(str(access.part)), self.integer("mul", ITEM, self.whole(access.item)))
+        yield from (
+            self.whole(str(access.part)),
+            self.integer("mul", ITEM, self.whole(access.item)),
+        )
         for factor, size in access.offsets:
             yield self.integer("mul", self.whole(str(factor)), self.whole(size))
 
@@ -303,7 +314,9 @@ class Writer:
         elif row:
             found = self.call(self.vector(type), "read", type, address, *row)
         else:
-            found = self.emit(self.vector(type), f"load {self.vector(type)}, {{}}, align 1", address)
+            found = self.emit(
+                self.vector(type), f"load {self.vector(type)}, {{}}, align 1", address
+            )
         return self.cast(found, type, TYPES[access.dtype])
 
     def store(self, target: Access, parts: Sequence[Value]) -> None:

@@ -66,7 +66,13 @@ class Runner:
         self.kernel = kernel
 
     def run(
-        self, tensors: Sequence[Tensor], whole: tuple, real: tuple, work: tuple, scratch: int, batch: int
+        self,
+        tensors: Sequence[Tensor],
+        whole: tuple,
+        real: tuple,
+        work: tuple,
+        scratch: int,
+        batch: int,
     ) -> None:
         """See `binding.Call`."""
         room = tensors[0].new_empty(batch * scratch + 1, dtype=torch.uint8)
@@ -119,9 +125,15 @@ class Writer:
 
         yield f"if (first <= {n}) & (end > {n}):"
         yield f"    for e{n} in range(part * {entries}, {total}, parts.to(tl.int32) * {entries}):"
-        body = [f"left{n} = tl.minimum(e{n} + tl.arange(0, {entries}){views[1 - self.across]}, {total} - 1)"]
+        body = [
+            f"left{n} = tl.minimum(e{n} + tl.arange(0, {entries}){views[1 - self.across]}, {total} - 1)"
+        ]
         for k in reversed(kept):
-            body.append(f"i{n}_{k} = left{n} % {self.small(stage.sizes[k])}" if k != kept[0] else f"i{n}_{k} = left{n}")
+            body.append(
+                f"i{n}_{k} = left{n} % {self.small(stage.sizes[k])}"
+                if k != kept[0]
+                else f"i{n}_{k} = left{n}"
+            )
             body += [f"left{n} = left{n} // {self.small(stage.sizes[k])}"] * (k != kept[0])
         steps = [f"v{n}_{k} = {self.step(step)}" for k, step in enumerate(stage.steps)]
         values = [f"v{n}_{result.step}" for result in stage.results]
@@ -141,15 +153,27 @@ class Writer:
         size = self.small(stage.sizes[stage.reduced or 0])
         inside = f"j{n} + tl.arange(0, {terms}){view}" if terms > 1 else f"j{n}"
         for k, (result, x) in enumerate(zip(stage.results, values, strict=True)):
-            total, type, is_sum = f"total{n}_{k}", TYPES[result.target.dtype], result.reduction == "sum"
+            total, type, is_sum = (
+                f"total{n}_{k}",
+                TYPES[result.target.dtype],
+                result.reduction == "sum",
+            )
             least = "float('-inf')" if result.target.dtype.is_floating_point else -(2**62)
             before.append(f"{total} = tl.full({self.tile}, {0 if is_sum else least}, {type})")
-            new, counts = (f"{total} + {x}", []) if is_sum else (x, [f"(({x} > {total}) | ({x} != {x}))"])
+            new, counts = (
+                (f"{total} + {x}", []) if is_sum else (x, [f"(({x} > {total}) | ({x} != {x}))"])
+            )
             counts += [f"({inside} < {size})"] * (terms > 1)
-            after.append(f"{total} = tl.where({' & '.join(counts)}, {new}, {total})" if counts else f"{total} = {new}")
+            after.append(
+                f"{total} = tl.where({' & '.join(counts)}, {new}, {total})"
+                if counts
+                else f"{total} = {new}"
+            )
             finished = f"{FINISHES[result.reduction]}({total}, {self.across})"
             results.append(finished if terms > 1 else total)
-        counter = f"i{n}_{stage.reduced} = " + (f"tl.minimum({inside}, {size} - 1)" if terms > 1 else inside)
+        counter = f"i{n}_{stage.reduced} = " + (
+            f"tl.minimum({inside}, {size} - 1)" if terms > 1 else inside
+        )
         loop = f"for j{n} in range(0, {size}, {terms}):"
         return [*before, loop, *("    " + line for line in [counter, *steps, *after])], results
 
@@ -162,13 +186,20 @@ class Writer:
         return self.whole(text) + ".to(tl.int32)" * (literal(text) is None)
 
     def index(self, at: Index) -> str:
-        terms = [] if at.loop is None else [f"i{self.number}_{at.loop}" + f" * {at.step}" * (at.step != 1)]
+        terms = (
+            []
+            if at.loop is None
+            else [f"i{self.number}_{at.loop}" + f" * {at.step}" * (at.step != 1)]
+        )
         terms += [self.small(at.start)] * (at.start != "0" or not terms)
         return f"({' + '.join(terms)})"
 
     def address(self, access: Access) -> str:
         tensor = f"tensor{access.tensor % self.kernel.tensors}"
-        fixed = [f"{tensor}.to(tl.pointer_type({IN_MEMORY[access.dtype]}))", f"item * {self.whole(access.item)}"]
+        fixed = [
+            f"{tensor}.to(tl.pointer_type({IN_MEMORY[access.dtype]}))",
+            f"item * {self.whole(access.item)}",
+        ]
         fixed += (f"{n} * {self.whole(size)}" for n, size in access.offsets if n)
         moving = [str(access.part)] * access.part
         for at, size, stride in access.axes:
@@ -191,7 +222,9 @@ class Writer:
             case "index":
                 return f"tl.cast({self.index(step.detail)}, tl.int64)"
             case "load":
-                return f"tl.load({self.address(step.detail)})" + " != 0" * (step.dtype == torch.bool)
+                return f"tl.load({self.address(step.detail)})" + " != 0" * (
+                    step.dtype == torch.bool
+                )
             case "ranked":
                 row = f"{self.address(step.detail)} + 0 * left{self.number}"
                 size = self.small(step.detail.axes[-1][1])

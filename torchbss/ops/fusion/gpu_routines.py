@@ -13,8 +13,7 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     """Rounded as on a CPU, so that a threshold falls in the same place."""
     if a.dtype == tl.float32:
         return tl.div_rn(a, b)
-    else:
-        return a / b
+    return a / b
 
 
 @triton.jit
@@ -22,8 +21,7 @@ def root(x: Tensor) -> Tensor:
     """Likewise."""
     if x.dtype == tl.float32:
         return tl.sqrt_rn(x)
-    else:
-        return tl.sqrt(x)
+    return tl.sqrt(x)
 
 
 @triton.jit
@@ -53,7 +51,9 @@ def ranked(rows: Tensor, size: Tensor, rank: Tensor, TERMS: tl.constexpr) -> Ten
         for first in range(0, size, TERMS):
             at = first + tl.arange(0, TERMS)[None, :]
             counts += (tl.load(rows + at, at < size, float("inf")) < bound).to(tl.int32)
-        found = tl.where((tl.sum(counts, 1, keep_dims=True) <= rank) & (key <= infinity), key, found)
+        found = tl.where(
+            (tl.sum(counts, 1, keep_dims=True) <= rank) & (key <= infinity), key, found
+        )
     return _unkey(found).to(REAL, bitcast=True)
 
 

@@ -80,7 +80,9 @@ def _written(z: Standin, tensor: int) -> Iterator[Node]:
     """What was joined by `cat` is written piece by piece, so each entry is worked out once."""
     (axis, pieces), start = z.pieces, 0
     for piece in pieces:
-        yield from (stored(x, (tensor, part, axis, str(start))) for part, x in enumerate(piece.parts))
+        yield from (
+            stored(x, (tensor, part, axis, str(start))) for part, x in enumerate(piece.parts)
+        )
         start += piece.shape[axis]
 
 

@@ -55,7 +55,9 @@ def length_rank(size: str) -> int:
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    axes = [{*sizes} - {"1"} or {"1"} for sizes in zip_longest(*map(reversed, shapes), fillvalue="1")]
+    axes = [
+        {*sizes} - {"1"} or {"1"} for sizes in zip_longest(*map(reversed, shapes), fillvalue="1")
+    ]
     if any(len(sizes) > 1 for sizes in axes):
         raise ValueError(f"the shapes {shapes} do not broadcast")
     return tuple(sizes.pop() for sizes in reversed(axes))

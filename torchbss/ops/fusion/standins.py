@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import torch
 
 from ..._util import axes
-from ..._util.smoothing import smooth
 from . import nodes
 from .nodes import Node, Shape, apply, arrange, cast, number
 
@@ -50,8 +49,14 @@ class Size:
     __truediv__ = partialmethod(_with, "({} / {})", float)
     __rtruediv__ = partialmethod(_with, "({1} / {0})", float)
     __pow__ = partialmethod(_with, "({} ** {})", float)
-    __lt__, __le__ = partialmethod(_with, "({} < {})", bool), partialmethod(_with, "({} <= {})", bool)
-    __gt__, __ge__ = partialmethod(_with, "({} > {})", bool), partialmethod(_with, "({} >= {})", bool)
+    __lt__, __le__ = (
+        partialmethod(_with, "({} < {})", bool),
+        partialmethod(_with, "({} <= {})", bool),
+    )
+    __gt__, __ge__ = (
+        partialmethod(_with, "({} > {})", bool),
+        partialmethod(_with, "({} >= {})", bool),
+    )
     __eq__ = __bool__ = partial(_refuse, "branch on a size")
 
     def __neg__(self) -> "Size":
@@ -106,7 +111,9 @@ class Standin:
 
     def to(self, dtype: torch.dtype) -> "Standin":
         im = self.im if dtype.is_complex else None
-        return Standin(cast(self.re, dtype.to_real()), im and cast(im, dtype.to_real()), dtype.is_complex)
+        return Standin(
+            cast(self.re, dtype.to_real()), im and cast(im, dtype.to_real()), dtype.is_complex
+        )
 
     def long(self) -> "Standin":
         return self.to(torch.long)
@@ -172,7 +179,9 @@ class Standin:
                 sources.append(None)
             elif not isinstance(part, slice):
                 k = next(count)
-                z = z.narrow(k, part if isinstance(part, Size) or part >= 0 else z.shape[k] + part, 1)
+                z = z.narrow(
+                    k, part if isinstance(part, Size) or part >= 0 else z.shape[k] + part, 1
+                )
             elif part.start is None and part.stop is None:
                 sources.append(k := next(count))
                 if step := part.step:
@@ -278,8 +287,10 @@ class Standin:
 
     def abs(self) -> "Standin":
         if self.is_complex():
-            return (self * self.conj()).real.sqrt()
-        return where(self < 0, -self, self)
+            size = self.real.abs() + self.imag.abs()  # Its square may be out of range.
+            z = self / where(size > 0, size, 1)
+            return size * where(size > 0, (z * z.conj()).real, 1).sqrt()
+        return where(self < 0, -self, where(self == 0, 0, self))
 
     # Conditions
 
@@ -349,7 +360,9 @@ class Standin:
 
     def argmax(self, dim: int, keepdim: bool = False) -> "Standin":
         last = self.shape[dim] - 1
-        return where(self == self.amax(dim, True), axes.positions(self, dim), last).amin(dim, keepdim)
+        return where(self == self.amax(dim, True), axes.positions(self, dim), last).amin(
+            dim, keepdim
+        )
 
     # Python would otherwise make up a meaning for these.
     __bool__ = partial(_refuse, "branch on data")
@@ -415,16 +428,6 @@ def _(like: Standin, size: Any) -> Standin:
 @axes.window.register
 def _(values: Standin, dim: int, start: Any, size: Any) -> Standin:
     return values._each(nodes.window, values._axis(dim), str(start), str(size))
-
-
-@smooth.register
-def _(values: Standin, bins: int, frames: int) -> Standin:
-    total = values
-    for dim, width in ((3, frames), (1, bins)):
-        size = total.shape[dim]
-        padded = axes.window(total, dim, -(width // 2), size + (width - 1)) if width > 1 else total
-        total = reduce(operator.add, (padded.narrow(dim, k, size) for k in range(width)))
-    return total * (1 / (bins * frames))
 
 
 @axes.ranked.register

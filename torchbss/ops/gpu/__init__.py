@@ -9,10 +9,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ..._util.constants import constant
-from ..frames import cleared
+from ..frames import cleared, pooled_power_law
 from ..fusion import fused
 from ..passes import Passes
-from ..plain import ROUNDING, power_law, ridge_solve
+from ..plain import ROUNDING, ridge_solve
 from . import eigen, factor, kernels, ogive, past, projections
 
 WARP = 32
@@ -258,7 +258,7 @@ class Kernels(Passes):
         rows, mics = W.shape[2:]
         fitting = [n for n in (32, 64, 128, 256) if cdiv(self.bins, n) * mics <= HELD_FUSED]
         if rows > 2 or not fitting or self.dry:
-            return self._moment_sums(W, power_law(self.power(W, True, Z), coeffs), Z)
+            return self._moment_sums(W, pooled_power_law(self.power(W, True, Z), coeffs), Z)
         sums, block = self._new(Z.dtype, self.spans, rows, mics, self.bins), fitting[0]
         launch(
             kernels.power_law_moment,

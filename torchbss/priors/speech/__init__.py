@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.functional import pad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._util.checks import check_flag
@@ -80,7 +81,7 @@ class Speech(nn.Module):
 
     def alone(self, power: Tensor, lengths: Tensor, sample_rate: float | None) -> Verdict:
         """The verdict on one signal, as if it were the only microphone."""
-        return self.judge([power], lengths, torch.ones_like(lengths), sample_rate)
+        return self.judge(power[:, :, None], lengths, torch.ones_like(lengths), sample_rate)
 
     def network_for(self, like: Tensor) -> Any:
         """The causal network, for powers of this precision and device."""
@@ -91,14 +92,13 @@ class Speech(nn.Module):
         return network
 
     def judge(
-        self, powers: list[Tensor], lengths: Tensor, mics: Tensor, sample_rate: float | None
+        self, powers: Tensor, lengths: Tensor, mics: Tensor, sample_rate: float | None
     ) -> Verdict:
-        """From the first of the signals that `SpeechNetwork` takes, each (batch, frame, freq)."""
-        like = powers[0]
-        bands = bands_for(like.shape[2], sample_rate, like)
+        """From the first of the signals that `SpeechNetwork` takes, (batch, frame, signal, freq)."""
+        like, bands = powers, bands_for(powers.shape[3], sample_rate, powers)
         with without_autocast(like):
-            pooled = [bands.pool(power) for power in powers]
-            power = torch.stack(pooled + [torch.zeros_like(pooled[0])] * (3 - len(powers)), 1)
+            power, missing = bands.pool(powers), 3 - powers.shape[2]
+            power = (pad(power, (0, 0, 0, missing)) if missing else power).transpose(1, 2)
             if self.causal:
                 return Verdict(self.network_for(like).whole(power, mics), bands)
             network = self.network or _shipped(False, like.dtype, like.device)

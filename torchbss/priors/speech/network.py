@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, layer_norm, pad, silu
+from torch.nn.functional import conv2d, layer_norm, silu
 
+from ..._util.axes import window
 from ..._util.cache import fitting
 from ..._util.eager import tracing
 from ...linalg import inverse
-from ...ops import valid
+from ...ops import fused, valid
 from .bands import BANDS
 
 WIDTH, GATED, TAPS = 192, 256, 5
@@ -73,15 +74,9 @@ class SpeechNetwork(Layers):
         reference microphone. `mics`, (batch,), counts the channels that the filter had.
         """
         batch, _, frames, _ = power.shape
-        levels, means = _levels(power)
-        sizes = torch.stack([mics.clamp(1, MOST_MICS), lengths.clamp(1, MOST_FRAMES)], 1)
-        sizes = sizes.to(power.dtype).log()
-        known = torch.cat([means, sizes - 1], 1)
-        padded = pad(levels, (1, 1, 4, 3))
+        padded, known, inside, share = _inputs(power, lengths, mics)
         pairs = padded[:, :, 4 : frames + 4 : 2, 1:-1] + padded[:, :, 5 : frames + 5 : 2, 1:-1]
         h = self.frames(pairs.transpose(1, 2).flatten(2)) + self.means(known)[:, None]
-        inside = valid((lengths + 1) // 2, h.shape[1])[..., None].to(h.dtype)
-        share = (inside * inverse(inside.sum(1, keepdim=True))).mT
         for block in self.blocks:
             h = h + block(layer_norm(h, [WIDTH]) * inside, share)
         h = layer_norm(h, [WIDTH])
@@ -132,19 +127,33 @@ class GatedBlock(nn.Module):
         """h is (batch, step, width), and `share`, (batch, 1, step), takes its mean."""
         image, reach = h[:, None].permute(0, 3, 1, 2), (0, self.dilation * (TAPS // 2))
         near = conv2d(image, self.taps[:, None, None], None, 1, reach, (1, self.dilation), WIDTH)
-        gate, value = self.into(near[:, :, 0].mT + self.mean * (share @ h)).chunk(2, 2)
+        gate, value = self.into(near[:, :, 0].mT.addcmul(self.mean, share @ h)).chunk(2, 2)
         return self.out_of(silu(gate) * value)
 
 
-def _levels(power: Tensor) -> tuple[Tensor, Tensor]:
+@fused(power="3 frame freq", lengths="", mics="")
+def _inputs(power: Tensor, lengths: Tensor, mics: Tensor) -> tuple[Tensor, ...]:
+    """The padded `_levels`; what is known of the whole; and the trunk's steps, as a mask and as
+    shares of a mean.
+    """
+    (_, _, frames, bands), (levels, means) = power.shape, _levels(power)
+    padded = [window(window(part, 1, -4, frames + 7), 2, -1, bands + 2) for part in levels]
+    sizes = mics.clamp(1, MOST_MICS), lengths.clamp(1, MOST_FRAMES)
+    known = [*means, *(size.to(power.dtype).log()[:, None] - 1 for size in sizes)]
+    inside = valid((lengths + 1) // 2, (frames + 1) // 2)[..., None].to(power.dtype)
+    share = inside * inverse(inside.sum(1, keepdim=True))
+    return torch.stack(padded, 1), torch.cat(known, 1), inside, share.mT
+
+
+def _levels(power: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """Logarithms that no gain or equaliser changes, and the mean spectra that they leave out."""
-    output, rejected, removed = power.unbind(1)
+    output, rejected, removed = (power[:, signal] for signal in range(3))
     sounding = (output.sum(2, keepdim=True) > 0).to(power.dtype)  # Digital silence says nothing.
     share = (sounding * inverse(sounding.sum(1, keepdim=True))).mT
     scale = inverse((share @ output).mean(2, keepdim=True))
     output, rejected = (output * scale + QUIET[0]).log(), (rejected + QUIET[1]).log()
     usual, usually_rejected = share @ output, share @ rejected
     removed = (removed * (scale * (-usual).exp() / QUIET[2]) + 1).log()
-    levels = torch.stack([output - usual, rejected - usually_rejected, removed / 2], 1)
-    means = torch.cat([usual + 5, usually_rejected + 5], 2)[:, 0]
-    return levels * (sounding[:, None] / 3), means / 4
+    levels = output - usual, rejected - usually_rejected, removed / 2
+    means = [(mean[:, 0] + 5) / 4 for mean in (usual, usually_rejected)]
+    return [level * (sounding / 3) for level in levels], means

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ...ops import cleared
+from ...ops import cleared, fused
 from .bands import Bands
 from .network import Logits
 
@@ -47,41 +48,69 @@ class Verdict(NamedTuple):
 
         The facts are means over time, so a few words in a long recording show only in the gains.
         """
-        gains = cleared(self.logits.gain.sigmoid().mean(2), lengths)
-        return (self.speech_odds() > 0) | (gains.amax(1) > SURE_GAIN)
+        return _speaks(self.logits.gain, self.speech_odds(), lengths)
 
     def filtered(self, output: Tensor, removed: Tensor | None) -> Tensor:
         """The post-filter. Where a filter has cancelled the talker, it puts some back."""
-        gain = self.logits.gain.sigmoid()
         if removed is None:
-            return output * self.bands.spread(gain)
-        blend = gain * (self.logits.filters[:, 0] + BLEND).sigmoid()
-        return output * self.bands.spread(gain) + removed * self.bands.spread(blend)
+            return output * self.gain()
+        gain, blend = self.bands.spread(_gains(self.logits.gain, self.logits.filters)).unbind(2)
+        return _mixed(output, gain, removed, blend)
 
     def weights(self, power: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For the prediction, the noise and the target, given the output's power.
 
         The first two are 1 / λ, with λ the talker's power, times a learned correction.
         """
-        talker = self.bands.spread(self.logits.gain.sigmoid().square()) * power
-        total = talker.sum(1, keepdim=True) + FAINT * power.sum(1, keepdim=True) + 1e-12
-        return *self.inverse_powers(talker * (lengths.view(-1, 1, 1) / total), power), self.share()
+        own, past, noise, target = self.factors()
+        return *_weights(own, past, noise, power, lengths), target
 
-    def inverse_powers(self, talker: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
-        """The first two `weights`, from the talker's power relative to its mean."""
-        inverse = (talker + FLOOR).reciprocal()
-        sounding = power.sum(2, keepdim=True) > 0  # Digital silence has no echo to predict.
-        past, noise = (_bounded(self.logits.filters[:, k], REACH) for k in (1, 2))
-        return inverse * self.bands.spread(past * sounding), inverse * self.bands.spread(noise)
-
-    def share(self) -> Tensor:
-        """The last of the `weights`."""
-        logits = self.logits.gain + self.logits.filters[:, 3]
-        return self.bands.spread((logits - 1).sigmoid() + 1e-4)
+    def factors(self) -> tuple[Tensor, ...]:
+        """The talker's share of the power, the two corrections, and the target's weight."""
+        return self.bands.spread(_factors(self.logits.gain, self.logits.filters)).unbind(2)
 
     def loadings(self) -> Tensor:
         """Factors on the usual loading of what `Logits.loading` names, (batch, 3, freq)."""
         return self.bands.spread(_bounded(self.logits.loading, 2 * REACH))
+
+
+def inverse_powers(
+    talker: Tensor, past: Tensor, noise: Tensor, power: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The first two weights, from the talker's power relative to its mean and the corrections."""
+    inverse = (talker + FLOOR).reciprocal()
+    sounding = power.sum(2, keepdim=True) > 0  # Digital silence has no echo to predict.
+    return inverse * past * sounding, inverse * noise
+
+
+@fused(own="frame freq", past="frame freq", noise="frame freq", power="frame freq", lengths="")
+def _weights(
+    own: Tensor, past: Tensor, noise: Tensor, power: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    total = ((own + FAINT) * power).sum(1, keepdim=True) + 1e-12
+    return inverse_powers(own * power * (lengths[:, None, None] / total), past, noise, power)
+
+
+@fused(gain="frame freq", filters="4 frame freq")
+def _factors(gain: Tensor, filters: Tensor) -> Tensor:
+    corrections = (_bounded(filters[:, k], REACH) for k in (1, 2))
+    target = (gain + filters[:, 3] - 1).sigmoid() + 1e-4
+    return torch.stack([gain.sigmoid().square(), *corrections, target], 2)
+
+
+@fused(gain="frame freq", filters="4 frame freq")
+def _gains(gain: Tensor, filters: Tensor) -> Tensor:
+    return torch.stack([gain.sigmoid(), gain.sigmoid() * (filters[:, 0] + BLEND).sigmoid()], 2)
+
+
+@fused(output="frame freq", gain="frame freq", removed="frame freq", blend="frame freq")
+def _mixed(output: Tensor, gain: Tensor, removed: Tensor, blend: Tensor) -> Tensor:
+    return output * gain + removed * blend
+
+
+@fused(gain="frame freq", odds="", lengths="")
+def _speaks(gain: Tensor, odds: Tensor, lengths: Tensor) -> Tensor:
+    return (odds > 0) | (cleared(gain.sigmoid().mean(2), lengths).amax(1) > SURE_GAIN)
 
 
 def _bounded(logarithm: Tensor, reach: float) -> Tensor:

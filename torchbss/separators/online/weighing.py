@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...linalg import TINY, abs2, inverse, inverse_root, ramp
-from ...priors.speech.verdict import FAINT, Verdict
+from ...priors.speech.verdict import FAINT, Verdict, inverse_powers
 from .focus import Focus
 
 BLOCK = 16  # frames, a quarter of a second
@@ -73,7 +73,8 @@ def weigh(block: Block, earlier: Spectra, focus: Focus) -> tuple[Weights, Spectr
     parts = energy, talker, now, means, own.maximum(earlier.held)
     energy, talker, now, means, usual = (v * scale * scale for v in parts)
     usual = usual + TINY
-    past, noise = (weight / usual for weight in verdict.inverse_powers(talker / usual, energy))
+    _, *corrections, target = verdict.factors()
+    past, noise = (part / usual for part in inverse_powers(talker / usual, *corrections, energy))
 
     heard = plain.bands.core * plain_gain.square()
     # Echoes are taken for speech too, but they are quieter.
@@ -88,7 +89,7 @@ def weigh(block: Block, earlier: Spectra, focus: Focus) -> tuple[Weights, Spectr
         energy,
         past,
         noise,
-        target=half * (verdict.share() + plain.share()),
+        target=half * (target + plain.factors()[3]),
         amount=half * (gain + plain_gain).square() / 2,
         heard=heard,
         sounding=sounding[:, -1],
