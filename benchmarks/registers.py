@@ -22,7 +22,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import torchbss
-from torchbss import NGIVA, OGIVE, AuxIVA, OnlineAuxIVA, OnlineNGIVA, SpeechExtractor
+from torchbss import (
+    FIVE,
+    NGIVA,
+    OGIVE,
+    AuxIVA,
+    FrontEnd,
+    OnlineAuxIVA,
+    OnlineNGIVA,
+    SpeechExtractor,
+)
 from torchbss.ops import gpu
 
 MOST_SPILLED = 256  # bytes
@@ -66,12 +75,17 @@ def use_every_pass(mics, bins):
 
 
 def use_traced_kernels(mics, bins):
-    import_module("torchbss.ops.scan.gpu")  # so that it keeps the real `launch`
+    import_module("torchbss.ops.scan.gpu")  # so that these keep the real `launch`
+    import_module("torchbss.ops.fusion.gpu")
     X = torch.randn(1, bins, mics, 4 * mics, dtype=torch.cfloat)
     modules = OGIVE(1), NGIVA(1), AuxIVA(1, update="iss"), OnlineAuxIVA(), OnlineNGIVA()
-    with torchbss.ops.backend("triton"), mock.patch.object(gpu, "launch"):
-        for module in (SpeechExtractor(1), *modules):
-            y = module(X.clone().requires_grad_())
+    uses = [(module, X) for module in (SpeechExtractor(1), *modules)]
+    uses.append((FrontEnd(FIVE(2), 2000), torch.randn(1, mics, 3000)))
+    # Nothing is launched, so results are what their memory held. That must be safe as an index.
+    zeroed = mock.patch.object(torch, "empty", torch.zeros)
+    with torchbss.ops.backend("triton"), mock.patch.object(gpu, "launch"), zeroed:
+        for module, x in uses:
+            y = module(x.clone().requires_grad_())
             (y[0] if isinstance(y, tuple) else y).abs().sum().backward()
             yield type(module).__name__
 

@@ -149,8 +149,12 @@ def test_a_graph_follows_the_clocks():
     front = FrontEnd(FIVE(1), 4000)
     graphed, expected = Graphed(front), front.estimate(wave)
     with Card():
-        fit, by_graph = [replayed(graphed.estimate, wave.to(CUDA)) for _ in range(3)][-1]
-        assert (fit.status.tolist(), by_graph) == (expected.status.tolist(), True)
+        fit, _ = [replayed(graphed.estimate, wave.to(CUDA)) for _ in range(3)][-1]
+        assert Card.current.kernels.keys() == {
+            "graph",
+            "fused",
+        }  # and the second look at the clocks
+        assert fit.status.tolist() == expected.status.tolist()
         assert_close(fit.output.cpu(), expected.output, 2e-2)
     assert expected.clocks is not None
 

@@ -257,7 +257,8 @@ def test_triton_kernels_compile_without_spills():
 @needs_triton
 def test_traced_kernels_compile():
     found = Counter((name, user) for name, user, _ in compiled("--arch", "80", "--traced"))
-    users = [("each_bin", user) for user in ("SpeechExtractor", "OGIVE", "NGIVA", "AuxIVA")]
+    users = [("each_bin", user) for user in ("SpeechExtractor", "OGIVE", "AuxIVA")]
+    users += [("fused", user) for user in ("SpeechExtractor", "NGIVA", "FrontEnd")]
     assert all(found[user] >= 2 for user in (*users, ("scan", "OnlineAuxIVA")))  # both directions
 
 

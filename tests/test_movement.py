@@ -62,7 +62,7 @@ def test_a_cue_still_asks_for_one_talker():
 
 def test_a_talker_who_walks_is_followed(monkeypatch):
     followed = clarity(FrontEnd()(walk()[None])[0, 0])
-    monkeypatch.setattr("torchbss.stages.movement.MARGIN", 2)
+    monkeypatch.setattr("torchbss.stages.movement._moved", lambda *given: given[2] & False)
     assert followed > clarity(FrontEnd()(walk()[None])[0, 0]) + 0.01
 
 

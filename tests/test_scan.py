@@ -17,7 +17,7 @@ from torchbss.ops.cpu import machine
 from torchbss.ops.scan import cpu, fused, scan
 from torchbss.ops.scan.plan import name_of
 from torchbss.priors import PowerLaw, StudentT
-from torchbss.separators import ngiva
+from torchbss.separators import ngiva, ogive
 
 # (batch, bins, mics, sources, frames)
 FEW = [(2, 5, 2, 2, 3)]
@@ -183,13 +183,14 @@ def test_a_tabled_step_with_every_operation(from_tables):
 @pytest.mark.parametrize(("batch", "bins"), [(1, 1), (3, 50), (2, 289)])
 def test_a_function_of_each_bin(batch, bins, tables, request):
     made = request.getfixturevalue("from_tables") if tables else []
-    W, moment, velocity = torch.randn(3, batch, bins, 3, 3, dtype=torch.cfloat)
-    rule, damping = rules.NaturalGradient(0.5, nonholonomic=True), torch.rand(1, bins, 1, 1)
+    W, moment = torch.randn(2, batch, bins, 3, 1, dtype=torch.cfloat)
+    guard, sums = 1 + torch.rand(1, bins, 1, 1), torch.rand(batch, bins, 1, 3)
 
-    def function(W, moment, damping, rate, velocity):
-        return ngiva._rotate(W.mT, moment.conj(), damping, rate, velocity, rule=rule)
+    def function(W, moment, guard, rate, sums):
+        rows = W.mT, W.mT + 0.1 * moment.mH
+        return ogive._descend(*rows, guard, rate, sums, rule=rules.AdaGrad(), steps="white")
 
-    compare("numba", function, (W, moment, damping, torch.tensor(0.1), velocity), 1e-4)
+    compare("numba", function, (W, moment, guard, torch.tensor(0.1), sums), 1e-4)
     assert len(made) == 2 * tables
 
 

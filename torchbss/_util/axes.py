@@ -1,6 +1,7 @@
 """Work along one axis. `ops.fusion` gives each of these a form for its stand-ins."""
 
 from functools import singledispatch
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,25 +9,25 @@ from torch.nn.functional import pad
 
 
 @singledispatch
-def indices(like: Tensor, size: int) -> Tensor:
+def indices(like: Any, size: int) -> Any:
     """0, 1, ... below `size`, on a tensor's device."""
     return torch.arange(size, device=like.device)
 
 
-def positions(values: Tensor, dim: int) -> Tensor:
+def positions(values: Any, dim: int) -> Any:
     """Each entry's index along an axis, in a shape that broadcasts."""
     return indices(values, values.shape[dim])[(..., *[None] * (~dim % values.ndim))]
 
 
 @singledispatch
-def window(values: Tensor, dim: int, start: int, size: int) -> Tensor:
+def window(values: Any, dim: int, start: int, size: int) -> Any:
     """Like `narrow`, with zeros where it reaches past either end."""
     after = [0, 0] * (~dim % values.ndim)
     return pad(values, [*after, -start, start + size - values.shape[dim]])
 
 
 @singledispatch
-def ranked(values: Tensor, dim: int, rank: Tensor | int) -> Tensor:
+def ranked(values: Any, dim: int, rank: Tensor | int) -> Any:
     """The value that has `rank` others under it, keeping the axis. NaN counts as infinity."""
     order = torch.where(values.isnan(), torch.inf, values).sort(dim).values
     if not isinstance(rank, Tensor):

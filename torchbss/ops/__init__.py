@@ -10,10 +10,8 @@ from .library import Launcher
 from .memory import empty
 from .plain import power_law
 
-__all__ = [
-    *("Frames", "backend", "backend_for", "chosen_backend", "cleared", "empty", "fused"),
-    *("lay_out", "power_law", "valid"),
-]
+__all__ = ["Frames", "backend", "backend_for", "chosen_backend", "cleared", "empty", "fused"]
+__all__ += ["lay_out", "power_law", "valid"]
 
 
 @fused(lengths="")
@@ -26,9 +24,9 @@ def _counted(lengths: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def lay_out(X: Tensor, lengths: Tensor) -> Frames:
     """Copy spectra (batch, freq, mic, frame) to the layout that their backend reads fastest."""
     _, bins, mics, frames = X.shape
-    own, inverse_length = _counted(lengths, X.dtype)
     name = backend_for(X.device, X.dtype, min(mics, KERNEL_MICS[-1]))
     if name == "triton" and mics not in KERNEL_MICS:  # Registers run out.
         name = "torch"
+    own, inverse_length = _counted(lengths, X.dtype)
     launcher = Launcher(own, bins, frames, name)
     return Frames(X, lengths, inverse_length, launcher, mics).holding(X)

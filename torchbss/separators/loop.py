@@ -34,9 +34,8 @@ def repeated(step: Step) -> Steps:
         for rate in rates:
             before, (W, memory, gradient) = W, step(W, memory, rate)
             if W.shape != before.shape:
-                raise ValueError(
-                    f"a step must keep the shape of its filters, {(*before.shape,)}, got {(*W.shape,)}"
-                )
+                shapes = f"{(*before.shape,)}, got {(*W.shape,)}"
+                raise ValueError(f"a step must keep the shape of its filters, {shapes}")
         return W, memory, W - before if gradient is None else gradient
 
     return steps

@@ -31,8 +31,13 @@ def fused[Traceable: Callable](**axes: str) -> Callable[[Traceable], Traceable]:
     Each keyword names a tensor's axes after the batch, as in `C="freq mic mic"`. Any axis may have
     a size of one. The other arguments are numbers, or else constants that are compiled in, such as
     flags, dtypes and None. All are given by position. It returns a tensor or a tuple of them.
+    The constants of its module are read once.
     """
-    return lambda function: cast(Traceable, update_wrapper(Fused(function, axes), function))
+
+    def decorate(function: Any) -> Any:
+        return update_wrapper(Fused(function, axes), function)
+
+    return decorate
 
 
 def is_observed() -> bool:

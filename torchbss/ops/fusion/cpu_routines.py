@@ -25,7 +25,9 @@ REDUCTIONS = {
 
 # Entries first, first + step, ... of a row. Lanes past either end repeat that end.
 READ = """
-define internal {V} @read.{T}.{n}(ptr %row, i64 %stride, i64 %first, i64 %step, i64 %size) alwaysinline {{
+define internal {V} @read.{T}.{n}(
+  ptr %row, i64 %stride, i64 %first, i64 %step, i64 %size
+) alwaysinline {{
   %gap = mul i64 %stride, %step
   %reach = mul i64 %step, {n}
   %end = add i64 %first, %reach
@@ -40,7 +42,9 @@ whole:
   %all = load {V}, ptr %at, align 1
   ret {V} %all
 apart:
-  %each = call {V} @gather.{T}.{n}(ptr %row, i64 %stride, i64 %first, i64 %step, i64 %size, i1 %inside)
+  %each = call {V} @gather.{T}.{n}(
+    ptr %row, i64 %stride, i64 %first, i64 %step, i64 %size, i1 %inside
+  )
   ret {V} %each
 }}
 define internal {V} @gather.{T}.{n}(
@@ -86,7 +90,9 @@ CLAMPED = """
 
 # The lanes that lie inside a row.
 WRITE = """
-define internal void @write.{T}.{n}({V} %x, ptr %row, i64 %stride, i64 %first, i64 %size) alwaysinline {{
+define internal void @write.{T}.{n}(
+  {V} %x, ptr %row, i64 %stride, i64 %first, i64 %size
+) alwaysinline {{
   %left = sub i64 %size, %first
   %skip = mul i64 %first, %stride
   %at = getelementptr {T}, ptr %row, i64 %skip
@@ -254,8 +260,8 @@ SERIES = {  # in r
 
 def define(routines: set[tuple[str, str, int]]) -> str:
     """The text of each @name.type.lanes, and of what it calls."""
-    called = {("write", *kind) for name, *kind in routines if name == "write_complex"}
-    return "".join(_text(*routine) for routine in sorted(routines | called))  # type: ignore[arg-type]
+    called = {("write", type, lanes) for name, type, lanes in routines if name == "write_complex"}
+    return "".join(_text(*routine) for routine in sorted(routines | called))
 
 
 def _text(name: str, type: str, lanes: int) -> str:

@@ -279,7 +279,8 @@ class Writer:
         """Of an entry, or of a vector in a padded row of scratch space; the latter comes with no
         numbers. Any other row comes with its stride, the first lane's index, its step and its size.
         """
-        terms, row = [*self.offsets(access)], None
+        terms = [*self.offsets(access)]
+        row: Sequence[Value] | None = None
         for at, size, stride in access.axes:
             index, is_inside = self.index(at), self.stage.stays_inside(at, size)
             if self.counters[at.loop] == VECTOR:

@@ -25,14 +25,20 @@ def root(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def total(x: Tensor, AXIS: tl.constexpr) -> Tensor:
+def sum_along(x: Tensor, AXIS: tl.constexpr) -> Tensor:
     return tl.sum(x, AXIS, keep_dims=True)
 
 
 @triton.jit
-def largest(x: Tensor, AXIS: tl.constexpr) -> Tensor:
+def larger(a: Tensor, b: Tensor) -> Tensor:
     """NaN if there is one, as in torch."""
-    return tl.max(x, AXIS, keep_dims=True) + total(tl.where(x != x, x, 0), AXIS)
+    return tl.where((b > a) | (b != b), b, a)
+
+
+@triton.jit
+def max_along(x: Tensor, AXIS: tl.constexpr) -> Tensor:
+    """Likewise."""
+    return tl.max(x, AXIS, keep_dims=True) + sum_along(tl.where(x != x, x, 0), AXIS)
 
 
 @triton.jit

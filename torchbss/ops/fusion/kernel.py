@@ -53,10 +53,10 @@ class Kernel:
         return call[0][len(tensors) :]
 
     def _prepare(self, backend: str) -> tuple[Callable, Callable]:
-        fields = self.inputs, self.fields[len(self.inputs) :]
-        about = self.numbers, self.stages, self._scratch, ([*self.whole], [*self.real])
-        runner = kernels_of(backend, __package__).Runner(self)
-        self._ready[backend] = binder(*fields, *about, backend == "triton"), runner.run
+        outputs, texts = self.fields[len(self.inputs) :], ([*self.whole], [*self.real])
+        on_gpu = backend == "triton"
+        bind = binder(self.inputs, outputs, self.numbers, self.stages, self._scratch, texts, on_gpu)
+        self._ready[backend] = bind, kernels_of(backend, __package__).Runner(self).run
         return self._ready[backend]
 
     def _texts(self, real: bool) -> Iterator[str]:

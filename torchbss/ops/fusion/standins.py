@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, partialmethod, reduce
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -174,7 +175,7 @@ class Standin:
         parts += [] if any(part is ... for part in parts) else [...]
         rest = [slice(None)] * (self.ndim + 1 - sum(part is not None for part in parts))
         z, sources, count = self, list[int | None](), iter(range(self.ndim))
-        for part in (each for part in parts for each in (rest if part is ... else [part])):
+        for part in chain.from_iterable(rest if each is ... else [each] for each in parts):
             if part is None:
                 sources.append(None)
             elif not isinstance(part, slice):

@@ -94,7 +94,7 @@ class Speech(nn.Module):
     def judge(
         self, powers: Tensor, lengths: Tensor, mics: Tensor, sample_rate: float | None
     ) -> Verdict:
-        """From the first of the signals that `SpeechNetwork` takes, (batch, frame, signal, freq)."""
+        """From the first few signals that `SpeechNetwork` takes, (batch, frame, signal, freq)."""
         like, bands = powers, bands_for(powers.shape[3], sample_rate, powers)
         with without_autocast(like):
             power, missing = bands.pool(powers), 3 - powers.shape[2]

@@ -73,8 +73,8 @@ def weigh(block: Block, earlier: Spectra, focus: Focus) -> tuple[Weights, Spectr
     parts = energy, talker, now, means, own.maximum(earlier.held)
     energy, talker, now, means, usual = (v * scale * scale for v in parts)
     usual = usual + TINY
-    _, *corrections, target = verdict.factors()
-    past, noise = (part / usual for part in inverse_powers(talker / usual, *corrections, energy))
+    _, past, noise, target = verdict.factors()
+    past, noise = (part / usual for part in inverse_powers(talker / usual, past, noise, energy))
 
     heard = plain.bands.core * plain_gain.square()
     # Echoes are taken for speech too, but they are quieter.
