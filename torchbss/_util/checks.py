@@ -62,7 +62,7 @@ def check_lengths(lengths: Lengths, signal: Tensor, axis: str) -> Tensor:
     if counts.shape != (batch,):
         raise ValueError(f"lengths must have axes (batch,) = ({batch},), got {tuple(counts.shape)}")
     counts = counts.long()
-    if violated((counts < 0) | (counts > size), f"lengths must lie within the {axis} axis"):
+    if violated(counts.clamp(0, size) != counts, f"lengths must lie within the {axis} axis"):
         raise ValueError(
             f"lengths must lie between 0 and the size of the {axis} axis, {size}, "
             f"got {counts.min()} to {counts.max()}"

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import linalg
 from .._util.checks import MAX_MICS
 from .._util.eager import tracing
-from .backends import KERNEL_MICS, backend_for
+from .backends import for_loops
 from .library import LIBRARY, define, first_order_only, kernels_of
 
 
@@ -39,7 +39,7 @@ def projected(W: Tensor, V: Tensor, A: Tensor | None, pairs: bool) -> Tensor:
 
 def _backend(like: Tensor) -> str:
     fits = 0 < like.shape[-1] <= MAX_MICS and like.numel() > 0
-    return backend_for(like.device, torch.complex64, KERNEL_MICS[0]) if fits else "torch"
+    return for_loops(like) if fits else "torch"
 
 
 def _factors(C: Tensor, *_: object) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
+from .._util.axes import window
 from .._util.branches import decline_graph
 from .._util.eager import tracked
 from ..linalg import abs2, diagonal, pack_hermitian, precise
@@ -78,23 +78,27 @@ def power_law_moment(W: Tensor, coefficients: Tensor, x: Tensor) -> Tensor:
 
 def stack(x: Tensor, lags: Sequence[int]) -> Tensor:
     """x(t − lag) for each lag, one under the other, with zeros before the first frame."""
-    longest, frames = max(lags), x.shape[3]
-    padded = pad(x.permute(0, 2, 3, 1), (0, 0, longest, 0))  # The kernels read bins innermost.
-    each = [padded.narrow(2, longest - lag, frames) for lag in lags]
-    return torch.cat(each, 1).permute(0, 3, 1, 2)
+    by_bin = _delayed(x.permute(0, 2, 3, 1), 2, lags)  # The kernels read bins innermost.
+    return torch.cat(by_bin, 1).permute(0, 3, 1, 2)
+
+
+def _delayed(x: Tensor, dim: int, lags: Sequence[int]) -> list[Tensor]:
+    longest, frames = max(lags), x.shape[dim]
+    padded = window(x, dim, -longest, frames + longest).contiguous()
+    return [padded.narrow(dim, longest - lag, frames) for lag in lags]
 
 
 @_recomputed
 def project_past(W: Tensor, lags: Sequence[int], x: Tensor) -> Tensor:
     """It leaves echoes in the padding."""
-    parts = W.split(x.shape[2], 3)
-    return sum(w @ stack(x, [lag]) for w, lag in zip(parts, lags, strict=True))  # type: ignore
+    pairs = zip(W.split(x.shape[2], 3), _delayed(x, 3, lags), strict=True)
+    return sum(w @ earlier for w, earlier in pairs)  # type: ignore[return-value]
 
 
 @_recomputed
 def regress(weight: Tensor, ridge: Tensor, lags: Sequence[int], _: None, x: Tensor) -> Tensor:
     """The weight must be zero in the padding."""
-    past = stack(x, lags).contiguous()
+    past = torch.cat(_delayed(x, 3, lags), 2)
     weighted = (weight * past).mH
     return ridge_solve(past @ weighted, x @ weighted, ridge)
 

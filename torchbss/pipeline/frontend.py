@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .._util.branches import worth_doing
+from .._util.branches import maybe
 from .._util.checks import Lengths, check_flag, check_lengths, check_range, check_wave
 from .._util.eager import eager
 from ..cues import Activity, Cue, Mask
-from ..ops import cleared
+from ..ops import cleared, fused
 from ..separators import Adaptive, Fit, Passthrough, Separator, SpeechExtractor
 from ..separators.fit import in_groups
 from ..separators.passthrough import ModuleSeparator
@@ -20,6 +20,8 @@ from ..stages.stft import STFT, frame_length
 
 REMOVE_OFFSET = RemoveOffset()
 FLAGS = "align", "remove_offset", "scaling", "postfilter"
+
+_cleared = fused(values="mic sample", lengths="")(cleared)
 
 
 class FrontEnd(nn.Module):
@@ -115,7 +117,8 @@ class FrontEnd(nn.Module):
         options |= {"scaling": self.scaling, **keywords}
 
         def run(_: object, signal: Tensor, samples: Tensor) -> Fit:
-            x = cleared(signal, samples) if worth_doing(samples < signal.shape[2]) else signal
+            is_padded = not signal.is_cpu or maybe(samples < signal.shape[2])
+            x = _cleared(signal, samples) if is_padded else signal
             if self.remove_offset is True:
                 x = REMOVE_OFFSET(x)
             elif self.remove_offset is not False:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from .._util.checks import check_broadcast, check_count, check_flag, check_range
 from .._util.constants import stacked
-from .._util.eager import without_autocast
 from .._util.learned import Learned, Setting, current, hold_positive
 from .._util.smoothing import moving_mean
 from ..ops import Frames, fused, power_law
@@ -130,23 +129,34 @@ class LowRank(nn.Module):
         self, power: Tensor, spectra: Tensor | None = None, gains: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         # (batch, source, frame, freq), so that bins stay innermost in memory.
-        P = (power / power.mean(3, keepdim=True) + self.floor).permute(0, 2, 3, 1).contiguous()
-        with without_autocast(P):
-            if spectra is None or gains is None:
-                spectra, gains = self._start(P)
-            # Multiplicative updates that lower the Itakura-Saito divergence.
-            weight = (gains @ spectra).reciprocal_()
-            gains = gains * ((P * weight * weight) @ spectra.mT / (weight @ spectra.mT)).sqrt()
-            weight = (gains @ spectra).reciprocal_()
-            spectra = spectra * (gains.mT @ (P * weight * weight) / (gains.mT @ weight)).sqrt()
-            return (gains @ spectra).reciprocal_().permute(0, 3, 1, 2), spectra, gains
+        P = _relative(power, self.floor).permute(0, 2, 3, 1)
+        if spectra is None or gains is None:
+            spectra, gains = self._start(P)
+        weight, spectra, gains = _refined(P, spectra, gains)
+        return weight.permute(0, 3, 1, 2), spectra, gains
 
     def _start(self, P: Tensor) -> tuple[Tensor, Tensor]:
         """Broad overlapping bands with one gain: near `Gauss`, and with nothing drawn at random."""
         place = torch.linspace(0, 1, P.shape[3], dtype=P.dtype, device=P.device)
         centres = (torch.arange(self.rank, dtype=P.dtype, device=P.device) + 0.5) / self.rank
         spectra = (-self.rank * (place - centres[:, None]).abs()).softmax(0)
-        return spectra, P.mean(3, keepdim=True).expand(-1, -1, -1, self.rank)
+        gains = P.mean(3, keepdim=True).expand(-1, -1, -1, self.rank)
+        return spectra.expand(*P.shape[:2], -1, -1), gains
+
+
+@fused(power="freq source frame")
+def _relative(power: Tensor, floor: float) -> Tensor:
+    return power / power.mean(3, keepdim=True) + floor
+
+
+@fused(P="source frame freq", spectra="source rank freq", gains="source frame rank")
+def _refined(P: Tensor, spectra: Tensor, gains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """By multiplicative updates that lower the Itakura-Saito divergence. The weight comes first."""
+    weight = (gains @ spectra).reciprocal()
+    gains = gains * ((P * weight * weight) @ spectra.mT / (weight @ spectra.mT)).sqrt()
+    weight = (gains @ spectra).reciprocal()
+    spectra = spectra * (gains.mT @ (P * weight * weight) / (gains.mT @ weight)).sqrt()
+    return (gains @ spectra).reciprocal(), spectra, gains
 
 
 def check_prior(prior: nn.Module) -> nn.Module:

@@ -26,6 +26,7 @@ from .._util.eager import eager, tracked
 from .._util.learned import Learned, Setting, current, hold_positive
 from ..cues import Cue
 from ..functional import Filters
+from ..linalg import inverse
 from ..ops import cleared, fused, valid
 from ..priors import Gauss, check_prior
 from ..rules import Rate
@@ -225,8 +226,9 @@ class Separator(Stage):
                 raise ValueError("history needs filters that are a tensor, not `Filters`")
             Y, W = mixture.apply(W), replace(W, weights=W.weights.to(dtype))
             return self._as_fit(mixture, Y, W, mixture.mixing_of(Y), iterations)
-        rows, demix, mixing = _finished(W, mixture.colour, mixture.whiten, dtype)
-        found = self._as_fit(mixture, mixture.project(rows, last_use), demix, mixing, iterations)
+        rows, demix, mixing = _finished(W, mixture.colour, mixture.whiten, mixture.level, dtype)
+        Y = mixture.frames.project(rows, last_use).spectra()
+        found = self._as_fit(mixture, Y, demix, mixing, iterations)
         if not keep:
             return found
         steps = torch.stack([mixture.white(scaled(W)) @ mixture.whiten for W in path], 1)
@@ -271,11 +273,12 @@ def _with_divergence(weights: Tensor, status: Tensor) -> Tensor:
     return status | Status.DIVERGED.where(~weights.sum((1, 2, 3)).isfinite())
 
 
-@fused(W="freq source mic", L="freq mic mic", D="freq mic mic")
-def _finished(W: Tensor, L: Tensor, D: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """The filters on the white data, then on the microphones in use, and the mixing vectors."""
+@fused(W="freq source mic", L="freq mic mic", D="freq mic mic", level="freq 1 1")
+def _finished(W: Tensor, L: Tensor, D: Tensor, level: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """The filters on a mixture's frames, then on the microphones in use, and the mixing vectors."""
     rows = product(W, L)
-    return rows, (rows @ D).to(dtype), (L @ distortionless(rows).mH).to(dtype)
+    found = rows * inverse(level), rows @ D, L @ distortionless(rows).mH
+    return tuple(part.to(dtype) for part in found)
 
 
 def or_reference(W: Tensor | Filters, mixture: Mixture) -> Any:

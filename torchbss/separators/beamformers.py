@@ -10,6 +10,7 @@ from .._util.checks import check_range
 from ..cues import Mask
 from ..functional import gev, mvdr
 from ..linalg import unfold
+from ..ops import fused
 from ..stages import Mixture
 from ..stages.base import Choice
 from .base import Separator
@@ -45,13 +46,21 @@ class MaskBeamformer(Separator):
             raise ValueError(f"{type(self).__name__} needs a cues.Mask, or --mask, as its cue")
         if mixture.frames.channels == 1:
             return mixture.selector
-        speech = speech.transpose(1, 3).contiguous()  # The kernels read bins innermost.
-        masks = torch.cat([speech, 1 - speech if noise is None else noise.transpose(1, 3)], 2)
         # Summed on white data, single precision is enough however alike the microphones are.
-        white, L = unfold(mixture.frames.covariances(masks.transpose(1, 3))), mixture.colour
-        both = L[:, :, None] @ white.to(L.dtype) @ L.mH[:, :, None]
+        both = _coloured(mixture.frames.covariances(_masks(speech, noise)), mixture.colour)
         W = type(self).beamformer(*both.chunk(2, 2), mixture.reference, loading=self.loading)
         return W[:, :, :, 0]
+
+
+@fused(speech="freq talker frame", noise="freq talker frame")
+def _masks(speech: Tensor, noise: Tensor | None) -> Tensor:
+    return torch.cat([speech, 1 - speech if noise is None else noise], 2)
+
+
+@fused(packed="freq source mic mic", L="freq mic mic")
+def _coloured(packed: Tensor, L: Tensor) -> Tensor:
+    """Covariances of the white data as those of the microphones."""
+    return L[:, :, None] @ unfold(packed).to(L.dtype) @ L.mH[:, :, None]
 
 
 class MVDR(MaskBeamformer):

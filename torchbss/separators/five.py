@@ -11,7 +11,7 @@ from .._util.checks import check_choice
 from ..functional.filters import check_block
 from ..functional.solves import least_eigenvector
 from ..linalg import dot, unit
-from ..ops import fused
+from ..ops import fused, power_law
 from ..priors import Gauss
 from ..rules import Rate, RuleState
 from ..stages.base import Choice
@@ -72,10 +72,11 @@ class FIVE(Separator):
             rows = _with_rest(v, image)
             if weighting.pooled:  # One pass over the data serves both.
                 talker, power = frames.power(rows, pooled=True).split(1, 2)
-                weight = weighting.weigh(talker)
             else:
-                weight, power = weighting.weights(v), frames.power(rows[:, :, 1:], pooled=True)
-            return _with_background(weight, power, frames.inverse_length, frames.bins)
+                talker, power = frames.power(v, False), frames.power(rows[:, :, 1:], pooled=True)
+            law = None if weighting.coefficients is None else weighting.coefficients[None]
+            talker = weighting.weigh(talker) if law is None else talker
+            return _both_weights(talker, law, power, frames.inverse_length, frames.bins)
 
         def step(v: Tensor, memory: RuleState, _: Rate) -> tuple[Tensor, RuleState, None]:
             # Once both vary, talker and background can trade places. So without a cue, the talker
@@ -108,7 +109,11 @@ def _with_rest(v: Tensor, image: Tensor) -> Tensor:
     return torch.cat([v, image - dot(image, v) * v], 2)
 
 
-@fused(weight="freq 1 frame", power="1 1 frame", inverse_length="1 1 1")
-def _with_background(weight: Tensor, power: Tensor, inverse_length: Tensor, bins: int) -> Tensor:
+@fused(talker="freq 1 frame", law="3", power="1 1 frame", inverse_length="1 1 1")
+def _both_weights(
+    talker: Tensor, law: Tensor | None, power: Tensor, inverse_length: Tensor, bins: int
+) -> Tensor:
+    """`talker` is the first weight; or with the coefficients of a power `law`, their power."""
+    weight = talker if law is None else power_law(talker, law[:, None, None, None])
     usual = power.sum(3, keepdim=True) * inverse_length.real + ROUNDING * bins
     return torch.cat([weight, (1 / (power / usual + BACKGROUND_FLOOR)).expand_as(weight)], 2)

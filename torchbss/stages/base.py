@@ -33,7 +33,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """What `torch.compile` or a parallel wrapper was given."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    inner = getattr(module, "_orig_mod", None)
+    inner = module._modules.get("_orig_mod")
     return module if inner is None else unwrapped(inner)
 
 

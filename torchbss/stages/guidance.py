@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import avg_pool1d, pad
 
 from .._util.checks import check_broadcast, require
+from .._util.constants import constant
 from ..cues import Activity, Cue, Mask, steering_of
 from ..linalg import TINY, diagonal, inverse_root, unit
 from ..ops import Frames, cleared
@@ -33,7 +34,7 @@ def aim_of(X: Tensor, cue: Cue | None, start: Tensor | None, sample_rate: float 
         if start is not None:
             raise ValueError("give either a cue or a start, not both")
         return Aim(steering_of(cue, X, sample_rate))
-    vector = X.new_ones(()) if start is None else torch.as_tensor(start, device=X.device)
+    vector = constant(1, X.dtype, X.device) if start is None else torch.as_tensor(start, device=X.device)
     if start is not None:
         require(vector.isfinite(), "start holds NaN or infinity")
     batch, bins, mics, _ = X.shape

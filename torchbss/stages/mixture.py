@@ -150,9 +150,7 @@ class Mixture:
 
     def project(self, rows: Tensor, last_use: bool = False) -> Tensor:
         """The outputs of filters on D x."""
-        return self.frames.project(
-            _unlevelled(rows, self.level, self.frames.dtype), last_use
-        ).spectra()
+        return self.frames.project(rows * inverse(self.level), last_use).spectra()
 
     def mixing_of(self, Y: Tensor) -> Tensor:
         """The least-squares mixing vectors of any outputs, (batch, freq, mic, source)."""
@@ -211,11 +209,6 @@ def product(rows: Tensor, M: Tensor) -> Tensor:
 def _images(colour: Tensor, references: Tensor) -> Tensor:
     """The filters on D x that give some microphones, (batch, source)."""
     return (positions(colour, 3) == references[:, None, :, None]).to(colour.dtype) @ colour
-
-
-@fused(rows="freq source mic", level="freq 1 1")
-def _unlevelled(rows: Tensor, level: Tensor, dtype: torch.dtype) -> Tensor:
-    return (rows * inverse(level)).to(dtype)
 
 
 @fused(level="freq 1 1")

@@ -17,7 +17,7 @@ FLOOR = 1e-2  # as in `priors.Gauss`
 SIGNAL_SPAN, NOISE_SPAN = (5, 3), (9, 3)  # bins and frames that a power is averaged over
 OVERSHOOT = 1.6
 TINY = 1e-10
-COPIED = Status.TOO_SHORT | Status.DIVERGED | Status.ONE_CHANNEL  # Such items are left alone.
+COPIED = Status.TOO_SHORT | Status.DIVERGED | Status.ONE_CHANNEL
 
 
 class WienerPostFilter(Stage):
@@ -39,9 +39,9 @@ class WienerPostFilter(Stage):
     def forward(self, Y: Tensor, mixture: Mixture) -> Tensor:
         if mixture.frames.channels == 1:
             return Y
-        frames, copied = mixture.frames, COPIED.is_set(mixture.status)
-        given = frames.energy(), mixture.level, mixture.absence, frames.lengths, copied
-        cleaned, sounding = _gated(Y, *given, self.least_gain)
+        frames = mixture.frames
+        given = frames.energy(), mixture.level, mixture.absence, frames.lengths, mixture.status
+        cleaned, sounding, copied = _gated(Y, *given, self.least_gain)
         if self.pass_clean and Y.shape[2] == 1:
             return unless_clean(cleaned, sounding, mixture, copied)
         return cleaned
@@ -53,7 +53,7 @@ class WienerPostFilter(Stage):
     level="freq 1 1",
     absence="freq talker frame",
     lengths="",
-    copied="",
+    status="",
 )
 def _gated(
     Y: Tensor,
@@ -61,11 +61,11 @@ def _gated(
     level: Tensor,
     absence: Tensor | None,
     lengths: Tensor,
-    copied: Tensor,
+    status: Tensor,
     least_gain: float,
-) -> tuple[Tensor, Tensor]:
-    """The outputs, and the frames that are not digital silence."""
-    inside = cleared(Y, lengths)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The outputs, the frames that are not digital silence, and the items that are left alone."""
+    inside, copied = cleared(Y, lengths), COPIED.is_set(status)
     energy = abs2(inside.to(level.dtype.to_complex())).sum(3, keepdim=True)
     scale = level * inverse_root(energy / lengths.clamp_min(1)[:, None, None, None])
     power = abs2(inside * scale.to(total.dtype))  # on the scale of `total`
@@ -78,4 +78,4 @@ def _gated(
     in_pauses = [(pauses * part).sum(3, keepdim=True) for part in (power, rejected)]
     noise = OVERSHOOT * in_pauses[0] / (in_pauses[1] + TINY) * rejected
     gain = (1 - noise / (smooth(power, *SIGNAL_SPAN) + TINY)).clamp_min(least_gain)
-    return Y * gain.masked_fill(copied[:, None, None, None], 1), sounding
+    return Y * gain.masked_fill(copied[:, None, None, None], 1), sounding, copied

@@ -44,7 +44,7 @@ class STFT:
 
     def frames[Count: (int, Tensor)](self, samples: Count) -> Count:
         """The number of frames for a length: enough that the last sample lies between centres."""
-        return (samples + self.hop - 1) // self.hop + 1
+        return (samples + (2 * self.hop - 1)) // self.hop
 
     def __call__(self, wave: Tensor) -> Tensor:
         """(batch, channel, sample) to (batch, freq, channel, frame)."""

@@ -16,6 +16,7 @@ from .simd import (
     load,
     pooled,
     prefetch,
+    prefetch_line,
     put,
     real,
     store,
@@ -68,8 +69,10 @@ def _correlate(k: int, spans: Array, Y: Array, Z: Array, lower: bool, sums: Arra
             for s in range(Y.shape[3]):
                 prefetch(Y, (b, run + AHEAD, block, s))
                 y = widen(load(Y, (b, run, block, s)))
-                for m in range(s + 1 if lower else Z.shape[3]):
+                for m in range(s if lower else Z.shape[3]):
                     accumulate(sums, (k, block, s, m), y * conj(widen(load(Z, (b, run, block, m)))))
+                if lower:
+                    accumulate(sums, (k, block, s, s), real(y * conj(y)))
 
 
 @task
@@ -81,15 +84,19 @@ def _covariances(k: int, lengths: Array, G: Array, Z: Array, out: Array) -> None
     for run in range(-(-lengths[b] // FRAMES)):
         for s in range(sources):
             store(weights, (s,), weight(G, b, run, block, s))
+            for t in range(FRAMES * (G.shape[3] > 1)):
+                prefetch_line(G, (b, (run + 2 * AHEAD) * FRAMES + t, s, block * LANES))
         for i in range(mics):
             prefetch(Z, (b, run + AHEAD, block, i))
             x = load(Z, (b, run, block, i))
+            for s in range(sources):
+                accumulate(sums, (i, i, s), load(weights, (s,)) * real(x * conj(x)))
             if sources == 1:  # Weighing x first saves a third of the work.
                 x = load(weights, (0,)) * x
-                for j in range(i + 1):
+                for j in range(i):
                     accumulate(sums, (i, j, 0), x * conj(load(Z, (b, run, block, j))))
                 continue
-            for j in range(i + 1):
+            for j in range(i):
                 product = x * conj(load(Z, (b, run, block, j)))
                 for s in range(sources):
                     accumulate(sums, (i, j, s), load(weights, (s,)) * product)

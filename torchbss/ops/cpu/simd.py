@@ -223,15 +223,24 @@ def fetch_across(_: Any, array: types.Array, index: Index) -> Any:
     return _lower(COMPLEX, (array, index), body)
 
 
-@intrinsic
-def prefetch(_: Any, array: types.Array, index: Index) -> Any:
-    """Start to read a complex tile's worth of memory at array[index], which need not exist."""
-
+def _prefetching(lines: int, array: types.Array, index: Index) -> Any:
     def body(code: Code, a: ir.Value, i: ir.Value) -> None:
-        for line in code.pointers(a, i, 16, 2 * SIZE // 16):
+        for line in code.pointers(a, i, 16, lines):
             code.call("llvm.prefetch.p0", ir.VoidType(), line, _INT(0), _INT(3), _INT(1))
 
     return _lower(types.void, (array, index), body)
+
+
+@intrinsic
+def prefetch(_: Any, array: types.Array, index: Index) -> Any:
+    """Start to read a complex tile's worth of memory at array[index], which need not exist."""
+    return _prefetching(2 * SIZE // 16, array, index)
+
+
+@intrinsic
+def prefetch_line(_: Any, array: types.Array, index: Index) -> Any:
+    """The same for one cache line."""
+    return _prefetching(1, array, index)
 
 
 @intrinsic
@@ -280,7 +289,7 @@ def accumulate(_: Any, array: types.Array, index: Index, tile: Tile) -> Any:
     """Add the tile's sum over frames to array[index], shaped (2, LANES)."""
 
     def body(code: Code, a: ir.Value, i: ir.Value, parts: Parts) -> None:
-        for pointer, part in zip(code.pointers(a, i, LANES, 2), parts, strict=True):
+        for pointer, part in zip(code.pointers(a, i, LANES, len(parts)), parts, strict=True):
             total = code.builder.load(pointer, align=4)
             for start in range(0, SIZE, LANES):
                 total = code.add(code.pick(part, range(start, start + LANES)), total)
@@ -296,7 +305,7 @@ def conj(_: Any, tile: Tile) -> Any:
 
 @intrinsic
 def real(_: Any, tile: Tile) -> Any:
-    return _lower(REAL, (tile,), lambda code, z: z[:1])
+    return _lower(Tile(1, tile.bits), (tile,), lambda code, z: z[:1])
 
 
 @intrinsic

@@ -5,6 +5,7 @@ import struct
 import threading
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from .cpu_writer import HEAD, Writer
 from .kernel import Kernel, launches
 
 SHARED = 60_000  # steps, from which a second thread saves more than it costs
-KEPT = 1 << 20  # bytes
+KEPT = 16 << 20  # bytes
 CPU = torch.device("cpu")
 
 WORK = """
@@ -48,11 +49,11 @@ done:
 
 
 class Room(threading.local):
-    """Scratch space that a thread keeps for small calls."""
+    """Scratch space that a thread keeps, since fresh pages can cost more than a kernel does."""
 
     def __init__(self) -> None:
-        self.memory = ctypes.create_string_buffer(KEPT + 64)
-        self.address = -(-ctypes.addressof(self.memory) // 64) * 64
+        self.memory = np.empty(KEPT + 64, np.uint8)
+        self.address = -(-self.memory.ctypes.data // 64) * 64
 
 
 ROOM = Room()
