@@ -14,8 +14,8 @@ from torchbss import OnlineAuxIVA, StreamingFrontEnd, ops, rules
 from torchbss.functional.updates import white_iss
 from torchbss.linalg import abs2
 from torchbss.ops.cpu import machine
+from torchbss.ops.naming import name_of
 from torchbss.ops.scan import cpu, fused, scan
-from torchbss.ops.scan.plan import name_of
 from torchbss.priors import PowerLaw, StudentT
 from torchbss.separators import ngiva, ogive
 

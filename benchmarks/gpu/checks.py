@@ -1,6 +1,8 @@
 """The kernels in single precision against the torch form in double, forward and backward."""
 
+from collections import Counter
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -22,7 +24,9 @@ from torchbss import (
     ops,
     priors,
 )
+from torchbss._util.trees import tensors_in
 from torchbss.cues import Activity, Direction, Mask
+from torchbss.ops.fusion import Fused
 
 from .inputs import mask_of
 from .runner import Case
@@ -126,6 +130,7 @@ def cases(setup):
     sizes = dict.fromkeys(MODULES, setup) | {
         "OnlineAuxIVA": setup._replace(mics=min(setup.mics, 4))
     }
+    found.append(Case("check fused functions", partial(fused_functions, setup)))
     found += [Case(f"check {name}", partial(module, sizes[name], name)) for name in MODULES]
     found += [Case(f"check {name}", partial(module, few, name)) for name in VARIANTS]
     for mics in sorted({2, 16} - {setup.mics}):
@@ -163,6 +168,35 @@ def module(setup, name):
     x = setup.wave(2) if "FrontEnd" in name else setup.spectra(2)
     lengths = [x.shape[-1], x.shape[-1] * 7 // 8]
     yield from compare(setup, lambda x: function(x, lengths), [x], MODULE_TOLERANCES)
+
+
+def fused_functions(setup):
+    """Each call of one against its torch form. Wrong screening would hardly show in an output."""
+    call, errors = Fused.__call__, Counter()
+
+    def checked(self, *arguments):
+        found = call(self, *arguments)
+        if isinstance(arguments[0], torch.Tensor):
+            with ops.backend("torch"):
+                expected = self.plain(*arguments)
+            pairs = zip(tensors_in(found), tensors_in(expected), strict=True)
+            error = max(
+                _error(*(x.to(torch.cdouble).nan_to_num(0, 1, -1) for x in p)) for p in pairs
+            )
+            name = f"{self.__module__.rpartition('.')[2]}.{self.__name__}"
+            errors[name] = max(errors[name], error)
+        return found
+
+    wave, rate = setup.wave(3), 4 * setup.stft.hop * 16
+    wave[1, 0] = 0
+    wave[2, 1] += 30 * wave[2, 0] * (torch.rand_like(wave[2, 0]) < 0.002)
+    lengths = [wave.shape[2], wave.shape[2] * 7 // 8, wave.shape[2]]
+    with mock.patch.object(Fused, "__call__", checked), ops.backend(setup.backend), torch.no_grad():
+        for separator in (None, FIVE(2), NGIVA(2), AuxIVA(1, prior=priors.LowRank())):
+            FrontEnd(separator, rate, n_fft=setup.stft.n_fft)(wave, lengths)
+    for name, error in errors.items():
+        status = "ok" if error < MODULE_TOLERANCES[0] else "wrong"
+        yield {"function": name, "status": status, "error": error}
 
 
 def determinism(setup):

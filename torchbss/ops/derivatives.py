@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ..linalg import diagonal, unfold
+from .fusion import fused
 from .library import FIELDS, LIBRARY, OPERATORS, Launcher, first_order_only
 from .plain import power_law
 
@@ -43,10 +44,16 @@ def _project(
     return (dW,)
 
 
+@fused(packed="freq source mic mic")
+def _unfolded(packed: Tensor) -> Tensor:
+    """Twice the gradient of Hermitian matrices, from that of their packed form."""
+    return unfold(packed + diagonal(packed).diag_embed())
+
+
 def _covariances(
     launcher: Launcher, wants: Wants, dZ: Tensor | None, packed: Tensor, g: Tensor, Z: Tensor
 ) -> Gradients:
-    H = unfold(packed + diagonal(packed).diag_embed())
+    H = _unfolded(packed)
     if dZ is not None:
         launcher.spread_forms(H, g, Z, dZ)
     return (launcher.forms(H / 2, g.shape[1] == 1, Z) if wants[0] else None,)

@@ -9,6 +9,7 @@ from .. import linalg
 from .._util.checks import MAX_MICS
 from .._util.eager import tracing
 from .backends import for_loops
+from .fusion import fused
 from .library import LIBRARY, define, first_order_only, kernels_of
 
 
@@ -55,11 +56,16 @@ def _factor(C: Tensor, floor: Tensor, backend: str) -> tuple[Tensor, Tensor]:
 
 
 def _factor_back(ctx: Any, dL: Tensor, dD: Tensor) -> tuple[Tensor | None, ...]:
+    given = (M.reshape(len(M), -1, *M.shape[-2:]) for M in (*ctx.saved_tensors, dL, dD))
+    return _factor_gradient(*given).view(dL.shape), None, None
+
+
+@fused(C="freq mic mic", D="freq mic mic", dL="freq mic mic", dD="freq mic mic")
+def _factor_gradient(C: Tensor, D: Tensor, dL: Tensor, dD: Tensor) -> Tensor:
     """L = tril(C Dᴴ), and D changes by −Φ(D δC Dᴴ) D, where Φ is tril with half the diagonal."""
-    (C, D), dL = ctx.saved_tensors, dL.tril()
-    P = (dD + dL.mH @ C) @ D.mH
-    dC = (dL - D.mH @ ((P.tril() + P.tril(-1)) / 2)) @ D
-    return (dC + dC.mH) / 2, None, None
+    P = (dD + dL.tril().mH @ C) @ D.mH
+    dC = (dL.tril() - D.mH @ ((P.tril() + P.tril(-1)) / 2)) @ D
+    return (dC + dC.mH) / 2
 
 
 def _keep_factors(ctx: Any, inputs: tuple, output: tuple) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,14 @@ ALWAYS_FRESH = 32 << 20  # The C library reuses the memory of smaller buffers.
 
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # on Linux
 _LIBC = ctypes.CDLL(None) if _ADVICE else None
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep up to 64 MB that was freed, as it does once it has seen a large buffer go.
+
+    Until then it hands a call's memory back to the system, and the next call faults it in again.
+    """
+    np.empty(ALWAYS_FRESH - HUGE_PAGE // 2, np.uint8)
 
 
 def empty(

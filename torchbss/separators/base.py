@@ -274,7 +274,9 @@ def _with_divergence(weights: Tensor, status: Tensor) -> Tensor:
 
 
 @fused(W="freq source mic", L="freq mic mic", D="freq mic mic", level="freq 1 1")
-def _finished(W: Tensor, L: Tensor, D: Tensor, level: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def _finished(
+    W: Tensor, L: Tensor, D: Tensor, level: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
     """The filters on a mixture's frames, then on the microphones in use, and the mixing vectors."""
     rows = product(W, L)
     found = rows * inverse(level), rows @ D, L @ distortionless(rows).mH

@@ -14,7 +14,7 @@ from .. import rules
 from .._util.checks import check_choice
 from ..linalg import abs2, dot, inverse, off_diagonal
 from ..ops import fused
-from ..ops.scan.plan import is_ours
+from ..ops.naming import is_ours
 from ..priors import Gauss, Laplace
 from ..rules import Rate, Rule, RuleState
 from ..stages.base import Choice

@@ -10,10 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..memory import empty
+from ..memory import empty, keep_freed_memory
 from ..passes import Passes
 from . import factor, kernels, ogive, openmp, past, power_law
 from .simd import FRAMES, LANES
+
+keep_freed_memory()
 
 
 @lru_cache(maxsize=16)

@@ -26,7 +26,13 @@ class Field(NamedTuple):
     dtype: torch.dtype
 
 
-def binder(
+def compiled(text: str) -> Callable[[Sequence[Tensor], Sequence[float]], Call | None]:
+    scope: dict[str, Any] = {"torch": torch, "empty": empty, "inf": math.inf}
+    exec(text, scope)
+    return scope["bind"]
+
+
+def source(
     inputs: Sequence[Field],
     outputs: Sequence[Field],
     numbers: int,
@@ -34,8 +40,8 @@ def binder(
     scratch: str,
     texts: Sequence[Sequence[str]],
     on_gpu: bool,
-) -> Callable[[Sequence[Tensor], Sequence[float]], Call | None]:
-    """A function that makes the outputs. It gives None for tensors that the kernel does not fit."""
+) -> str:
+    """Of a function that makes the outputs. It gives None for tensors that do not fit."""
     fields, count = [*inputs, *outputs], len(inputs)
     loops = dict.fromkeys(size for stage in stages for size in stage.sizes)
     entries = dict.fromkeys(" * ".join(stage.sizes) for stage in stages if stage.sizes)
@@ -55,9 +61,7 @@ def binder(
     ]
     rows = (f"t{k}" for k in range(len(fields))), *texts, map(_work, stages)
     lines.append(f"return {', '.join(map(_row, rows))}, scratch, batch")
-    scope: dict[str, Any] = {"torch": torch, "empty": empty, "inf": math.inf}
-    exec("def bind(tensors, numbers):" + "".join(f"\n    {line}" for line in lines), scope)
-    return scope["bind"]
+    return "def bind(tensors, numbers):" + "".join(f"\n    {line}" for line in lines)
 
 
 def _row(texts: Any) -> str:

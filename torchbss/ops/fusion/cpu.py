@@ -1,6 +1,7 @@
 """A kernel as LLVM code. Threads take items, or parts of one stage of an item."""
 
 import ctypes
+import json
 import struct
 import threading
 from collections.abc import Sequence
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from ..cpu import machine, openmp
 from ..memory import empty
+from .binding import compiled
 from .cpu_routines import define
 from .cpu_writer import HEAD, Writer
-from .kernel import Kernel, launches
+from .kernel import Kernel, Plan, launches
 
-SHARED = 60_000  # steps, from which a second thread saves more than it costs
-KEPT = 16 << 20  # bytes
+SHARED = 400_000  # steps, from which a second thread saves more than it costs
+KEPT = 8 << 20  # bytes
 CPU = torch.device("cpu")
 
 WORK = """
@@ -59,19 +61,24 @@ class Room(threading.local):
 ROOM = Room()
 
 
+def _built(kernel: Kernel) -> bytes:
+    """A line that says what the host needs to know, and then the machine code."""
+    writers = [Writer(kernel, stage) for stage in kernel.stages]
+    text = "".join(writer.text(k) for k, writer in enumerate(writers))
+    names = ", ".join(f"ptr @stage{k}" for k in range(len(writers)))
+    text += WORK.format(count=len(writers), stages=names)
+    text += define({routine for writer in writers for routine in writer.routines})
+    words = HEAD + kernel.tensors + len(kernel.whole), len(kernel.real)
+    about = kernel.binding(on_gpu=False), [stage.depth for stage in kernel.stages], *words
+    return json.dumps(about).encode() + b"\n" + machine.compiled(text)
+
+
 class Runner:
-    def __init__(self, kernel: Kernel) -> None:
-        self.stages, writers = kernel.stages, [Writer(kernel, stage) for stage in kernel.stages]
-        text = "".join(writer.text(k) for k, writer in enumerate(writers))
-        names = ", ".join(f"ptr @stage{k}" for k in range(len(writers)))
-        text += WORK.format(count=len(writers), stages=names)
-        text += define({routine for writer in writers for routine in writer.routines})
-        code = machine.cached(text, lambda: machine.compiled(text))
-        whole, real = HEAD + kernel.tensors + len(kernel.whole), len(kernel.real)
-        self.work, self.words = (
-            openmp.Work(machine.loaded(code, "work")),
-            ctypes.c_int64 * (whole + real),
-        )
+    def __init__(self, plan: Plan) -> None:
+        about, code = machine.cached(plan.name, lambda: _built(plan.kernel())).split(b"\n", 1)
+        binding, self.depths, whole, real = json.loads(about)
+        self.bind, self.work = compiled(binding), openmp.Work(machine.loaded(code, "work"))
+        self.words = ctypes.c_int64 * (whole + real)
         self.pack = struct.Struct(f"{whole}q{real}d").pack_into
 
     def run(
@@ -93,6 +100,6 @@ class Runner:
             return
         threads = openmp.count()
         shares = [1 if steps < SHARED or batch >= 4 * threads else threads for steps in work]
-        for launch in launches(batch, self.stages, shares):
+        for launch in launches(batch, self.depths, shares):
             self.pack(job, 0, 0, *launch, *fields)
             openmp.together(self.work, job, batch * launch.parts)

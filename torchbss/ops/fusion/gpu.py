@@ -15,8 +15,9 @@ from torch import Tensor
 from ..gpu import launch as start
 from ..gpu.source import jit_source
 from . import gpu_routines
+from .binding import compiled
 from .gpu_writer import WARPS, Writer
-from .kernel import Kernel, Launch, launches
+from .kernel import Kernel, Launch, Plan, launches
 
 SHARED = 1 << 19  # steps, from which a stage is shared among several programs
 PROGRAMS = 512  # enough to fill a large card
@@ -30,8 +31,9 @@ def fused({tensors}, {numbers}):
 
 
 class Runner:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.bind = plan, compiled(plan.kernel().binding(on_gpu=True))
+        self.depths = [stage.depth for stage in plan.kernel().stages]
 
     def run(
         self,
@@ -46,21 +48,21 @@ class Runner:
         room = tensors[0].new_empty(batch * scratch + 1, dtype=torch.uint8)
         most = max(PROGRAMS // batch, 1)
         shares = [1 if steps < SHARED else min(8 * steps // SHARED, most) for steps in work]
-        for launch in launches(batch, self.kernel.stages, shares):
-            start_stages(self.kernel, launch, (*tensors, room), whole, real)
+        for launch in launches(batch, self.depths, shares):
+            start_stages(self.plan, launch, (*tensors, room), whole, real)
 
 
 def start_stages(
-    kernel: Kernel, launch: Launch, tensors: Sequence[Tensor], whole: tuple, real: tuple
+    plan: Plan, launch: Launch, tensors: Sequence[Tensor], whole: tuple, real: tuple
 ) -> None:
     plain = (torch.view_as_real(t) if t.is_complex() else t for t in tensors)
     bits = struct.unpack(f"{len(real)}q", struct.pack(f"{len(real)}d", *real))
     numbers = *launch[1:], *map(int, whole), *bits
-    start(_compiled(kernel), launch.batch * launch.parts, *plain, *numbers, num_warps=WARPS)
+    start(_in_triton(plan.kernel()), launch.batch * launch.parts, *plain, *numbers, num_warps=WARPS)
 
 
 @cache
-def _compiled(kernel: Kernel) -> Any:
+def _in_triton(kernel: Kernel) -> Any:
     numbers = [*Launch._fields[1:], *(f"whole{k}" for k in kernel.whole.values())]
     numbers += (f"real{k}" for k in kernel.real.values())
     tensors = [f"tensor{k}" for k in range(kernel.tensors)]

@@ -1,15 +1,16 @@
 """A traced function as a kernel: its stages, the numbers that they need, and their launches."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..library import kernels_of
-from .binding import Field, binder
+from .binding import Field, source
 from .nodes import Node, stored
-from .schedule import Access, Index, Schedule, Stage
+from .schedule import Access, Index, Schedule
 from .standins import Standin
 
 
@@ -38,26 +39,15 @@ class Kernel:
         results = [x for k, z in enumerate(outputs, len(inputs)) for x in _written(z, k)]
         schedule = Schedule(results, [field.dtype.is_complex for field in self.fields])
         self.stages, self._scratch = schedule.stages, schedule.scratch
-        self._ready: dict[str, tuple[Callable, Callable]] = {}
         self.whole, self.real = (
             {text: k for k, text in enumerate(dict.fromkeys(self._texts(real)))}
             for real in (False, True)
         )
 
-    def __call__(self, backend: str, tensors: Sequence[Tensor], numbers: Sequence) -> Any:
-        """The outputs; or None if the tensors are of another kind, empty or too large."""
-        bind, run = self._ready.get(backend) or self._prepare(backend)
-        if (call := bind(tensors, numbers)) is None:
-            return None
-        run(*call)
-        return call[0][len(tensors) :]
-
-    def _prepare(self, backend: str) -> tuple[Callable, Callable]:
+    def binding(self, on_gpu: bool) -> str:
+        """The source of the host's work in a call."""
         outputs, texts = self.fields[len(self.inputs) :], ([*self.whole], [*self.real])
-        on_gpu = backend == "triton"
-        bind = binder(self.inputs, outputs, self.numbers, self.stages, self._scratch, texts, on_gpu)
-        self._ready[backend] = bind, kernels_of(backend, __package__).Runner(self).run
-        return self._ready[backend]
+        return source(self.inputs, outputs, self.numbers, self.stages, self._scratch, texts, on_gpu)
 
     def _texts(self, real: bool) -> Iterator[str]:
         def of(detail: Any) -> Iterator[str]:
@@ -74,6 +64,22 @@ class Kernel:
                 details = [*(s.detail for s in stage.steps), *(r.target for r in stage.results)]
                 texts += *stage.sizes, *(text for detail in details for text in of(detail))
             yield from (text for text in texts if literal(text) is None)
+
+
+class Plan:
+    """A kernel before it is traced. One that is found on disk by its `name` never need be."""
+
+    def __init__(self, name: str | None, build: Callable[[], Kernel]) -> None:
+        self.name, self.kernel, self._runners = name, cache(build), dict[str, Any]()
+
+    def __call__(self, backend: str, tensors: Sequence[Tensor], numbers: Sequence) -> Any:
+        """The outputs; or None if the tensors are of another kind, empty or too large."""
+        if (runner := self._runners.get(backend)) is None:
+            runner = self._runners[backend] = kernels_of(backend, __package__).Runner(self)
+        if (call := runner.bind(tensors, numbers)) is None:
+            return None
+        runner.run(*call)
+        return call[0][len(tensors) :]
 
 
 def _written(z: Standin, tensor: int) -> Iterator[Node]:
@@ -94,12 +100,12 @@ def literal(text: str) -> float | None:
         return None
 
 
-def launches(batch: int, stages: Sequence[Stage], shares: Sequence[int]) -> Iterator[Launch]:
+def launches(batch: int, depths: Sequence[int], shares: Sequence[int]) -> Iterator[Launch]:
     """From the parts that each stage is worth. Parts cannot wait for each other within a launch."""
     parts: dict[int, int] = {}
-    for stage, share in zip(stages, shares, strict=True):
-        parts[stage.depth] = max(parts.get(stage.depth, 1), share)
+    for depth, share in zip(depths, shares, strict=True):
+        parts[depth] = max(parts.get(depth, 1), share)
     first = 0
-    for depth, run in groupby(stage.depth if parts[stage.depth] > 1 else -1 for stage in stages):
+    for alone, run in groupby(depth if parts[depth] > 1 else -1 for depth in depths):
         count = len([*run])
-        yield Launch(batch, parts.get(depth, 1), first, first := first + count)
+        yield Launch(batch, parts.get(alone, 1), first, first := first + count)

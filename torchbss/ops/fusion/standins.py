@@ -90,6 +90,10 @@ class Standin:
         self.ndim = len(shape)
         self.pieces: tuple[int, Sequence[Standin]] = 0, [self]  # an axis, and what was joined on it
 
+    @classmethod
+    def of(cls, *parts: Node) -> "Standin":
+        return cls(parts[0], parts[1] if len(parts) > 1 else None)
+
     @property
     def parts(self) -> list[Node]:
         return [self.re, self.imag.re] if self.is_complex() else [self.re]
@@ -417,8 +421,7 @@ FUNCTIONS: dict[Callable, Callable] = {
 def standin(tensor: int, shape: Shape, dtype: torch.dtype) -> Standin:
     """For an input of a kernel."""
     each = ((tensor, part) for part in range(1 + dtype.is_complex))
-    re, *im = (nodes.node("input", (), shape, dtype.to_real(), detail) for detail in each)
-    return Standin(re, im[0] if im else None)
+    return Standin.of(*(nodes.node("input", (), shape, dtype.to_real(), detail) for detail in each))
 
 
 @axes.indices.register

@@ -11,9 +11,10 @@ from torch.autograd import Function
 from ..._util.eager import tracing, tracked, watched
 from .. import backend_for
 from ..library import LIBRARY, define, first_order_only, kernels_of
+from ..naming import is_ours, name_of
 from .graph import Graph
 from .layout import Field, Layout
-from .plan import Plan, declinable, is_ours, name_of
+from .plan import Plan, declinable
 from .program import Program
 
 FUNCTIONS: dict[str, Callable] = {}  # by the name that the operator knows them by

@@ -12,10 +12,11 @@ from ..._util.cache import fitting
 from ..derivatives import Gradients
 from ..library import define, first_order_only, kernels_of
 from ..memory import empty
+from ..naming import name_of
 from .graph import Graph
 from .layout import Field, Layout, row_length
 from .loop import Transition, segment_length
-from .plan import Plan, declinable, name_of
+from .plan import Plan, declinable
 from .program import Program
 
 PLANS: WeakValueDictionary[int, Plan] = WeakValueDictionary()  # of this process, by id

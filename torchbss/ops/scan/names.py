@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from types import FunctionType
 from typing import Any
 
-from .plan import PACKAGE
+from ..naming import PACKAGE
 
 
 def written(step: object) -> str:

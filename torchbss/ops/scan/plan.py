@@ -1,20 +1,15 @@
 """A program before it is traced. Tracing can take seconds, and a cached kernel needs none of it."""
 
-import hashlib
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
-from functools import cache, cached_property, lru_cache
-from pathlib import Path
-from types import FunctionType
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 
 from ..library import kernels_of
 from .program import Program
-
-PACKAGE = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,39 +58,3 @@ def declinable(prepare: Callable) -> Any:
             return None
 
     return attempt
-
-
-def name_of(thing: object) -> str | None:
-    """Text that settles what it does; None if it holds code from outside this package."""
-    try:
-        return f"{_describe(thing)} in {_sources()}"
-    except LookupError:
-        return None
-
-
-def is_ours(thing: object) -> bool:
-    """Whether it is a plain value, or a function or instance of this package."""
-    code = thing if isinstance(thing, FunctionType) else type(thing)
-    return (
-        code.__module__.partition(".")[0] in (PACKAGE.name, "builtins")
-        and "<" not in code.__qualname__
-    )
-
-
-def _describe(thing: object) -> str:
-    if thing is None or isinstance(thing, int | float | str):
-        return repr(thing)
-    if isinstance(thing, tuple):
-        return f"({', '.join(map(_describe, thing))})"
-    if is_ours(thing) and isinstance(thing, FunctionType):
-        return f"{thing.__module__}.{thing.__qualname__}"
-    if is_ours(thing) and is_dataclass(thing):
-        values = tuple(getattr(thing, field.name) for field in fields(thing))
-        return type(thing).__qualname__ + _describe(values)
-    raise LookupError
-
-
-@cache
-def _sources() -> str:
-    paths = sorted(PACKAGE.rglob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
