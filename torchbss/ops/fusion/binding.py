@@ -15,6 +15,7 @@ from .nodes import Shape, length_rank
 from .schedule import Stage
 
 SEARCH = 8  # what looking for a rank costs, in passes over its axis
+MOST_MICS = 20  # With more, torch multiplies their matrices faster than these loops do.
 
 # The inputs and then the outputs; the kernel's whole and real numbers; each stage's steps for an
 # item; the bytes of scratch space for an item; and the number of items.
@@ -46,6 +47,7 @@ def source(
     loops = dict.fromkeys(size for stage in stages for size in stage.sizes)
     entries = dict.fromkeys(" * ".join(stage.sizes) for stage in stages if stage.sizes)
     limits = *(f"{size} < 1" for size in loops), *(f"{total} >> 31" for total in entries)
+    limits += (f"mic > {MOST_MICS}",) * any(map(_multiplies_matrices, stages))
     lines = [
         f"{_row(f't{k}' for k in range(count))} = tensors",
         f"{_row(f'number{k}' for k in range(numbers))} = numbers",
@@ -62,6 +64,11 @@ def source(
     rows = (f"t{k}" for k in range(len(fields))), *texts, map(_work, stages)
     lines.append(f"return {', '.join(map(_row, rows))}, scratch, batch")
     return "def bind(tensors, numbers):" + "".join(f"\n    {line}" for line in lines)
+
+
+def _multiplies_matrices(stage: Stage) -> bool:
+    short = [size for size in stage.sizes if not length_rank(size)]
+    return len(short) > 2 and stage.reduced is not None and stage.sizes[stage.reduced] == "mic"
 
 
 def _row(texts: Any) -> str:
