@@ -13,6 +13,7 @@ from test_stages import PerBlock, Tapped
 
 from benchmarks.gpu import checks, timings
 from benchmarks.gpu.inputs import Setup
+from benchmarks.suite.inputs import Shape, record
 from torchbss import (
     FIVE,
     GEV,
@@ -39,6 +40,7 @@ from torchbss._util.trees import tensors_in
 from torchbss.cues import Activity, Direction, Mask
 from torchbss.data.resampling import resample
 from torchbss.stages import RemoveOffset
+from torchbss.stages.speech import Listener
 
 CUDA, LENGTHS = torch.device("cuda:1"), [4000, 3000, 4000, 4000]
 SETUP = Setup(torch.device("standin:0"), "triton", 9, 3, 100)
@@ -250,15 +252,29 @@ def test_a_long_recording():
     assert_close(found, long(wave), 1e-2)
 
 
-@pytest.mark.parametrize(
-    ("separator", "launches"), [(FIVE(), 900), (None, 1600)], ids=["five", "default"]
-)
-def test_a_front_end_keeps_to_its_launches_and_waits(wave, separator, launches):
+def launches_and_waits(separator, mics):
+    """For 8 s, since a fused function takes more launches for more work."""
+    wave, front = record(Shape(mics), talkers=1).wave, FrontEnd(separator)
     for _ in range(2):  # The first call uploads the weights.
-        with Card() as card:
-            FrontEnd(separator, n_fft=64)(wave[:1].to(CUDA))
-    assert card.launches.total() + card.kernels.total() <= launches
-    assert card.waits.total() <= 12, card.waits
+        with Card() as card, torch.no_grad():
+            front(wave.to(CUDA))
+    return card.launches.total() + card.kernels.total(), card.waits.total()
+
+
+@pytest.mark.parametrize(("separator", "mics", "most"), [(FIVE(), 6, 140), (None, 2, 521)])
+def test_a_front_end_keeps_to_its_launches_and_waits(separator, mics, most):
+    launches, waits = launches_and_waits(separator, mics)
+    assert launches <= most
+    assert waits <= 12
+
+
+def test_a_graph_s_two_passes_agree_on_whether_a_prior_is_learning(wave, monkeypatch):
+    seen, flags = [], Listener.flags
+    monkeypatch.setattr(Listener, "flags", lambda *given: seen.append(given[3]) or flags(*given))
+    front = FrontEnd(SpeechExtractor(0, prior=priors.Speech(learn=True)), n_fft=64)
+    with Card():
+        Graphed(front).to(CUDA)(wave[:1].to(CUDA))
+    assert seen == [True]
 
 
 @pytest.mark.parametrize("case", checks.cases(SETUP), ids=lambda case: case.name)

@@ -145,6 +145,7 @@ def test_a_loud_yelp_does_not_cost_the_talker():
     lost = learning.estimate(wave[None])
     assert not Status.WRONG_SOURCE.is_set(lost.status)
     assert quality(lost.output[0, 0].detach()) < quality(wave[0]) - 3
+    assert Status.WRONG_SOURCE.is_set(learning.eval().estimate(wave[None]).status)
 
 
 def test_the_filters_give_the_linear_output_and_keep_the_talker():

@@ -27,7 +27,7 @@ def fused[Traceable: Callable](**axes: str) -> Callable[[Traceable], Traceable]:
     Each keyword names a tensor's axes after the batch, as in `C="freq mic mic"`. Any axis may have
     a size of one. The other arguments are numbers, or else constants that are compiled in, such as
     flags, dtypes and None. All are given by position. It returns a tensor, or a tuple of several.
-    The constants of its module are read once.
+    Its module's constants are compiled in too.
     """
 
     def decorate(function: Any) -> Any:
