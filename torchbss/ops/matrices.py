@@ -109,3 +109,9 @@ _rows = define(
 )
 torch.library.register_autograd(_cholesky, _factor_back, setup_context=_keep_factors, lib=LIBRARY)
 torch.library.register_autograd(_rows, _update_back, setup_context=_keep_inputs, lib=LIBRARY)
+
+
+@fused(rows="freq source mic", M="freq mic mic")
+def product(rows: Tensor, M: Tensor) -> Tensor:
+    """In the precision of M."""
+    return rows.to(M.dtype) @ M

@@ -28,12 +28,13 @@ from ..cues import Cue
 from ..functional import Filters
 from ..linalg import inverse
 from ..ops import cleared, fused, valid
+from ..ops.matrices import product
 from ..priors import Gauss, check_prior
 from ..rules import Rate
 from ..stages import FaultDetector, Mixture, ProjectionBack, WienerPostFilter
 from ..stages.base import Choice, Stage, call, check_stage, chosen, transformed
 from ..stages.guidance import Aim, aim_of
-from ..stages.mixture import analyse, product
+from ..stages.mixture import analyse
 from ..stages.screening import Clarity
 from ..stages.start import distortionless
 from ..stages.status import Status

@@ -83,16 +83,12 @@ class FIVE(Separator):
             # is found first: the memory is empty until a step has been taken.
             varies = self.background == "varying" and (memory or mixture.absence is not None)
             if self.block is not None:
-                weight = by_block(
-                    weighting, v, self.block, *both_weights(v).split(1, 2) if varies else ()
-                )
+                pair = both_weights(v).split(1, 2) if varies else ()
+                weight = by_block(weighting, v, self.block, *pair)
             else:
                 weight = both_weights(v) if varies else weighting.weights(v)
-            return (
-                least_eigenvector(v, frames.covariances(weight, mixture.inverse_power)),
-                (v,),
-                None,
-            )
+            V = frames.covariances(weight, mixture.inverse_power)
+            return least_eigenvector(v, V), (v,), None
 
         return Iteration(start, (), repeated(step), rows=lambda v: v)
 

@@ -176,10 +176,8 @@ class SpeechExtractor(TurnByTurn):
         Y = by_bin(last.estimate.finished(listener.reference, self.least_gain) if is_done else y)
         if worth_doing(copied := COPIED.is_set(mixture.status).view(-1, 1, 1, 1)):
             Y = torch.where(copied, by_bin(listener.reference), Y)
-        W, mixing = (
-            _filters(last, listener, scaling),
-            _mixing(last.direction, mixture.colour, mixture.image),
-        )
+        W = _filters(last, listener, scaling)
+        mixing = _mixing(last.direction, mixture.colour, mixture.image)
         Y = Y * listener.scale if scaling is None else mixture.apply(W)
         fit = self._as_fit(mixture, Y, W, mixing, torch.full_like(mixture.status, count))
         postfilter = (
@@ -195,10 +193,8 @@ def prediction_taps(mics: int) -> int:
 @fused(first="freq", later="freq")
 def ridges(first: Tensor, later: Tensor, taps: int) -> Tensor:
     """For each tap of the prediction, in frames, from the prior's factors (batch, freq)."""
-    lag = indices(first, taps) + 1
-    return torch.where(
-        lag > 1, lag * (RIDGE_PER_LAG * later[..., None]), FIRST_RIDGE * first[..., None]
-    )
+    lag, first, later = indices(first, taps) + 1, first[..., None], later[..., None]
+    return torch.where(lag > 1, lag * (RIDGE_PER_LAG * later), FIRST_RIDGE * first)
 
 
 @fused(whiten="freq mic mic", colour="freq mic mic", inverse_length="1 1 1")

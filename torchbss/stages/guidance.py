@@ -34,10 +34,9 @@ def aim_of(X: Tensor, cue: Cue | None, start: Tensor | None, sample_rate: float 
         if start is not None:
             raise ValueError("give either a cue or a start, not both")
         return Aim(steering_of(cue, X, sample_rate))
-    vector = (
-        constant(1, X.dtype, X.device) if start is None else torch.as_tensor(start, device=X.device)
-    )
+    vector = constant(1, X.dtype, X.device)
     if start is not None:
+        vector = torch.as_tensor(start, device=X.device)
         require(vector.isfinite(), "start holds NaN or infinity")
     batch, bins, mics, _ = X.shape
     steering = check_broadcast(vector, "start", batch=batch, freq=bins, mic=mics)[..., None]

@@ -12,24 +12,22 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from .._util.axes import positions, ranked
 from .._util.checks import Lengths, check_filters, check_lengths, check_reference, check_spectra
 from ..cues import Cue, Direction, part_of
 from ..functional import Filters, apply_filters
 from ..functional.solves import least_eigenvector
 from ..linalg import inverse, inverse_root, norm2, unit
 from ..ops import Frames, cleared, fused
+from ..ops.matrices import product
 from ..priors.weighting import Weighting
 from .base import Choice, check_stage, chosen
-from .channels import Channels, reference_row
+from .channels import Channels
 from .faults import FaultDetector
 from .guidance import Aim, absence_from, aim_of, presence_along
-from .reference import clearest, low_bins, polarity
+from .reference import first_reference, images_at, low_bins, own_references
 from .screening import Clarity, screen_channels
-from .start import distortionless
-from .status import Status
+from .start import levelled_start, steering_rows
 
-CANCELLED = 1e-6  # a start whose output has this share of the reference's power has failed
 NARROW = 0.02  # the share of bins that a tone may fill
 
 
@@ -130,13 +128,13 @@ class Mixture:
         if self.is_pinned or self.frames.channels == 1:
             return
         W = check_filters(W, *self.colour.shape[:3])
-        found = _references(W, self.colour, self.level, self.dropped, self.selector, self.status)
+        found = own_references(W, self.colour, self.level, self.dropped, self.selector, self.status)
         self.references, self.selector, self.image, self.status = found
         self.__dict__.pop("X", None)
 
     def images(self) -> Tensor:
         """`image` for each source's reference, (batch, freq, source or 1, mic)."""
-        return self.image if self.references is None else _images(self.colour, self.references)
+        return self.image if self.references is None else images_at(self.colour, self.references)
 
     def apply(self, W: Tensor | Filters) -> Tensor:
         """The outputs of filters on the microphones, (batch, freq, source, frame)."""
@@ -173,134 +171,30 @@ def analyse(
 ) -> Mixture:
     """Screen the channels, choose the reference and the start, and whiten and level the data."""
     found = Channels(X, lengths)
-    unheard = (
-        found.broken if screen is None else screen_channels(found, screen, X, lengths, clarity)
-    )
+    unheard = found.broken  # none so far
+    if screen is not None:
+        unheard = screen_channels(found, screen, X, lengths, clarity)
     frames, L, D, (dropped, status) = found.frames, found.colour, found.whiten, found.outcome()
     check_reference(reference or 0, X.shape[2])
     # A reference that the user chose may be broken, since it only sets the scale.
     masks = dropped, unheard, dropped if reference is None else found.dead
-    selector, image, status = _selected(L, *masks, status, reference or 0, reference is None)
+    selector, image, status = first_reference(L, *masks, status, reference or 0, reference is None)
 
     knows_wiring = has_start or isinstance(cue[0], Tensor)
     low = found.covariance.detach()[:, 1 : 1 + low_bins(X.shape[1], sample_rate)]
     deaf = None if knows_wiring or isinstance(cue[0], Direction) else unheard
-    steering = _steering(aim.steering, selector, dropped, deaf, None if knows_wiring else low)
+    steering = steering_rows(aim.steering, selector, dropped, deaf, None if knows_wiring else low)
     presence = aim.presence
     if cue[0] is not None and presence is None:
         presence = presence_along(steering, frames, found.covariance, ~dropped)
-    loudest = int(NARROW * X.shape[1])
-    steering, start, level, rows = _started(
-        steering, selector, image, L, D, balance, loudest, mpdr, X.dtype
-    )
+    settings = balance, int(NARROW * X.shape[1]), mpdr, X.dtype
+    steering, start, level, rows = levelled_start(steering, selector, image, L, D, *settings)
     white = frames.project(rows, last_use=True)
     parts = steering, start, presence, selector, image, dropped, status
     asked = has_start or cue[0] is not None, cue, reference is not None or screen is None
     return Mixture(X, aim, white, L, D, level, *parts, sample_rate, *asked)
 
 
-@fused(rows="freq source mic", M="freq mic mic")
-def product(rows: Tensor, M: Tensor) -> Tensor:
-    """In the precision of M."""
-    return rows.to(M.dtype) @ M
-
-
-@fused(colour="freq mic mic", references="source")
-def _images(colour: Tensor, references: Tensor) -> Tensor:
-    """The filters on D x that give some microphones, (batch, source)."""
-    return (positions(colour, 3) == references[:, None, :, None]).to(colour.dtype) @ colour
-
-
 @fused(level="freq 1 1")
 def _inverse_power(level: Tensor, dtype: torch.dtype) -> Tensor:
     return inverse(level[..., None].to(dtype) ** 2)
-
-
-@fused(
-    W="freq source mic",
-    L="freq mic mic",
-    level="freq 1 1",
-    dropped="mic",
-    selector="1 1 mic",
-    status="",
-)
-def _references(
-    W: Tensor, L: Tensor, level: Tensor, dropped: Tensor, selector: Tensor, status: Tensor
-) -> tuple[Tensor, ...]:
-    """Each output's, and with them the new selector, image and status."""
-    usual = selector.real.argmax(3)[:, 0, 0]
-    found = clearest(product(W, L), L, level.detach().square(), ~dropped, usual)
-    selector = (positions(selector, 3) == found[:, 0, None, None, None]).to(L.dtype)
-    moved = (found != usual[:, None]).any(1)
-    return found, selector, selector @ L, status | Status.CLEARER_REFERENCE.where(moved)
-
-
-@fused(L="freq mic mic", dropped="mic", unheard="mic", unusable="mic", status="")
-def _selected(
-    L: Tensor,
-    dropped: Tensor,
-    unheard: Tensor,
-    unusable: Tensor,
-    status: Tensor,
-    wanted: int,
-    may_move: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The selector of the reference, its image, and the new status."""
-    lost, deaf = unusable[:, wanted], (unheard & ~dropped)[:, wanted] & may_move
-    masks = ~unusable & ~deaf[:, None], ~dropped & ~unheard
-    selector = reference_row(wanted, *(m[:, None, None].to(L.real.dtype) for m in masks)).to(
-        L.dtype
-    )
-    status = status | Status.DEAD_REFERENCE.where(lost) | Status.CLEARER_REFERENCE.where(deaf)
-    return selector, selector @ L, status
-
-
-@fused(vectors="freq mic talker", selector="1 1 mic", dropped="mic", deaf="mic", low="bin mic mic")
-def _steering(
-    vectors: Tensor, selector: Tensor, dropped: Tensor, deaf: Tensor | None, low: Tensor | None
-) -> Tensor:
-    """Rows without the dropped and any `deaf` channels, and with the polarity that `low` shows.
-
-    Only the direction counts, so each gets the norm of a vector of ones.
-    """
-    heard_by = ~dropped if deaf is None else ~dropped & ~deaf
-    heard_by = heard_by if low is None else heard_by * polarity(low, selector)
-    rows = (vectors.mH * heard_by[:, None, None]).to(selector.dtype)
-    return rows.shape[3] ** 0.5 * unit(rows)
-
-
-@fused(
-    steering="freq talker mic",
-    selector="1 1 mic",
-    image="freq 1 mic",
-    L="freq mic mic",
-    D="freq mic mic",
-)
-def _started(
-    steering: Tensor,
-    selector: Tensor,
-    image: Tensor,
-    L: Tensor,
-    D: Tensor,
-    balance: float,
-    loudest: int,
-    mpdr: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, ...]:
-    """The steering rows and their filters, the level, and the filters that give u."""
-    start = distortionless(steering @ D.mH) @ D if mpdr else distortionless(steering)
-    power, heard = norm2(start @ L), norm2(image)
-    cancelled = power <= CANCELLED * heard
-    steering, start = (torch.where(cancelled, selector, row) for row in (steering, start))
-    level = _level(torch.where(cancelled, heard, power)[:, :, 0, None], balance, loudest)
-    return steering, start, level, (level * D).to(dtype)
-
-
-def _level(power: Tensor, balance: float, loudest: int) -> Tensor:
-    """The amplitude of each bin: its own at a `balance` of zero, the same for all at one."""
-    # A hum or an offset fills the few `loudest` bins, and must not outweigh all the others.
-    usual = ranked(power, 1, power.shape[1] - 1 - loudest)
-    power = torch.minimum(power, usual + CANCELLED * power.amax(1, keepdim=True))
-    occupied = power > 0
-    amplitude = torch.where(occupied, power, 1) ** ((1 - balance) / 2) * occupied
-    return amplitude * inverse_root(amplitude.square().mean(1, keepdim=True))

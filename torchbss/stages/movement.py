@@ -90,9 +90,8 @@ def levelling(power: Tensor, lengths: Tensor, moving: Tensor) -> Tensor:
 def _products(values: Tensor) -> tuple[Tensor, Tensor]:
     """Of each block's values with those of its neighbours, and with all others; summed nearby."""
     others = NEIGHBOURS * nearby(values), values.sum(1, keepdim=True)
-    near, far = (
-        nearby((values * (other - values)).sum((*range(2, values.ndim),))) for other in others
-    )
+    axes = range(2, values.ndim)
+    near, far = (nearby((values * (other - values)).sum([*axes])) for other in others)
     return near, far
 
 

@@ -6,8 +6,9 @@ from .._util.checks import check_filters
 from ..functional import Filters, projection_back
 from ..functional.solves import reference_gains
 from ..ops import fused
+from ..ops.matrices import product
 from .base import Stage
-from .mixture import Mixture, product
+from .mixture import Mixture
 
 
 class ProjectionBack(Stage):

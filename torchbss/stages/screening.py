@@ -118,9 +118,8 @@ def _unlike(
 def _second_is_clearer(
     X: Tensor, lengths: Tensor, pair: Tensor, least: Tensor, clarity: Clarity
 ) -> Tensor:
-    both = cleared(
-        X.gather(2, pair[:, None, :, None].expand(-1, X.shape[1], -1, X.shape[3])), lengths
-    )
+    channels = pair[:, None, :, None].expand(-1, X.shape[1], -1, X.shape[3])
+    both = cleared(X.gather(2, channels), lengths)
     power = abs2(both * inverse(both.abs().amax((1, 3), keepdim=True))).permute(0, 2, 3, 1)
     each = clarity(power.flatten(0, 1), lengths[:, None].expand(-1, 2).flatten()).view(-1, 2)
     return each[:, 1:] > torch.maximum(each[:, :1] + CLEARER, least)

@@ -105,10 +105,8 @@ class Listener:
         """
         removed = None if x is None else x - y
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.truncate):
-            total, along = (
-                by_frame(frames.energy()),
-                by_frame(frames.power(direction, pooled=False)),
-            )
+            total = by_frame(frames.energy())
+            along = by_frame(frames.power(direction, pooled=False))
             powers = _powers(y, total, along, self._per_channel, removed, self.gains)
         verdict = self.prior.judge(powers, frames.lengths, self.mics, self.mixture.sample_rate)
         return Judged(y, powers[:, :, 0], removed, verdict)

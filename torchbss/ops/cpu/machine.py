@@ -18,9 +18,8 @@ def compiled(text: str) -> bytes:
     module.verify()
     target, passes = _machine(), binding.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
-    passes.run(
-        module, binding.create_pass_builder(target, binding.create_pipeline_tuning_options())
-    )
+    options = binding.create_pipeline_tuning_options()
+    passes.run(module, binding.create_pass_builder(target, options))
     return target.emit_object(module)
 
 

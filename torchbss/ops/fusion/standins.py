@@ -1,4 +1,4 @@
-"""Stand-ins for tensors and their sizes, which write what is done to them as `Node`s.
+"""Stand-ins for tensors, which write what is done to them as `Node`s.
 
 They have a part of torch's interface, and raise for the rest.
 """
@@ -8,71 +8,28 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial, partialmethod, reduce
 from itertools import chain
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from ..._util import axes
 from . import nodes
 from .nodes import Node, Shape, apply, arrange, cast, number
+from .sizes import KINDS, Size, number_kind, refuse
 
 type Operand = Standin | Size | float
 type Axes = int | Sequence[int]
 
-KINDS = bool, int, float  # in torch's order of promotion
-DEFAULTS = torch.bool, torch.long, torch.float32
-
-
-def _refuse(what: str, *_: object) -> NoReturn:
-    raise NotImplementedError(f"a fused function cannot {what}")
-
-
-class Size:
-    """A number that is known only in a call. Arithmetic on it is done there, by the host."""
-
-    def __init__(self, text: str, kind: type = int) -> None:
-        self.text, self.kind = text, kind
-
-    def __str__(self) -> str:
-        return self.text
-
-    def _with(self, form: str, least: type, other: Any) -> Any:
-        if isinstance(other, Standin):
-            return NotImplemented
-        kind = max(least, self.kind, _kind(other), key=KINDS.index)
-        return Size(form.format(self, other), bool if least is bool else kind)
-
-    __add__ = __radd__ = partialmethod(_with, "({} + {})", int)
-    __mul__ = __rmul__ = partialmethod(_with, "({} * {})", int)
-    __sub__ = partialmethod(_with, "({} - {})", int)
-    __rsub__ = partialmethod(_with, "({1} - {0})", int)
-    __floordiv__ = partialmethod(_with, "({} // {})", int)
-    __truediv__ = partialmethod(_with, "({} / {})", float)
-    __rtruediv__ = partialmethod(_with, "({1} / {0})", float)
-    __pow__ = partialmethod(_with, "({} ** {})", float)
-    __lt__, __le__ = (
-        partialmethod(_with, "({} < {})", bool),
-        partialmethod(_with, "({} <= {})", bool),
-    )
-    __gt__, __ge__ = (
-        partialmethod(_with, "({} > {})", bool),
-        partialmethod(_with, "({} >= {})", bool),
-    )
-    __eq__ = __bool__ = partial(_refuse, "branch on a size")
-
-    def __neg__(self) -> "Size":
-        return 0 - self
-
-
-def _kind(value: Any) -> type:
-    return value.kind if isinstance(value, Size) else next(k for k in KINDS if isinstance(value, k))
+DEFAULTS = torch.bool, torch.long, torch.float32  # for the `KINDS` of number
 
 
 def _promoted(*operands: Operand) -> list["Standin"]:
     """All with the dtype that torch would give their sum. A real one gets no imaginary part."""
     dtypes = (z.dtype for z in operands if isinstance(z, Standin))
     dtype = reduce(torch.promote_types, dtypes, torch.bool)
-    kind = max((KINDS.index(_kind(z)) for z in operands if not isinstance(z, Standin)), default=0)
+    kind = max(
+        (KINDS.index(number_kind(z)) for z in operands if not isinstance(z, Standin)), default=0
+    )
     if not (dtype.is_floating_point or dtype.is_complex):
         dtype = torch.promote_types(dtype, DEFAULTS[kind])
     given = (z if isinstance(z, Standin) else Standin(number(z, dtype.to_real())) for z in operands)
@@ -106,7 +63,7 @@ class Standin:
     def _of_reals(self, kind: str, *others: Operand) -> "Standin":
         every = _promoted(self, *others)
         if every[0].is_complex():
-            _refuse(f"take the {kind} of complex numbers")
+            refuse(f"take the {kind} of complex numbers")
         return Standin(apply(kind, *(z.re for z in every)))
 
     # Types and constants
@@ -192,7 +149,7 @@ class Standin:
                 if step := part.step:
                     z = z.narrow(k, 0, (z.shape[k] + (step - 1)) // step, step)
             else:
-                _refuse("take a range but by `narrow`")
+                refuse("take a range but by `narrow`")
         return z._taking(sources)
 
     def expand_as(self, other: "Standin") -> "Standin":
@@ -248,7 +205,7 @@ class Standin:
     def __truediv__(self, other: Operand) -> "Standin":
         a, b = (z._inexact() for z in _promoted(self, other))
         if b.im:
-            _refuse("divide by a complex number")
+            refuse("divide by a complex number")
         return a._each(lambda part: apply("divide", part, b.re))
 
     def __rtruediv__(self, other: Operand) -> "Standin":
@@ -370,9 +327,9 @@ class Standin:
         )
 
     # Python would otherwise make up a meaning for these.
-    __bool__ = partial(_refuse, "branch on data")
-    __iter__ = partial(_refuse, "loop over a tensor")
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = partial(_refuse, "change a tensor in place")
+    __bool__ = partial(refuse, "branch on data")
+    __iter__ = partial(refuse, "loop over a tensor")
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = partial(refuse, "change a tensor in place")
     __iand__ = __ior__ = __iadd__
 
     @classmethod
@@ -380,7 +337,7 @@ class Standin:
         cls, function: Callable, _: Any, args: tuple = (), kwargs: dict | None = None
     ) -> "Standin":
         if function not in FUNCTIONS:
-            _refuse(f"call {function.__name__}")
+            refuse(f"call {function.__name__}")
         return FUNCTIONS[function](*args, **kwargs or {})
 
 

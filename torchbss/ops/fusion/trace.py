@@ -12,7 +12,8 @@ from ..naming import name_of
 from . import nodes
 from .binding import Field
 from .kernel import Kernel, Plan
-from .standins import Size, Standin, standin
+from .sizes import Size
+from .standins import Standin, standin
 
 DTYPES = {torch.bool, torch.long, torch.float32, torch.double, torch.cfloat, torch.cdouble}
 

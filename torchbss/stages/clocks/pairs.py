@@ -52,9 +52,8 @@ def in_step(wave: Tensor, lengths: Tensor, rate: float, frames: int) -> Tensor:
     size, items = frame_length(SHORT, rate), torch.arange(len(wave), device=wave.device)[:, None]
     chosen = wave.unfold(2, size, 1).transpose(1, 2)[items, _starts(lengths, size, 2 * frames)]
     window, _ = windows(STFT(size, size // 2), wave.dtype, wave.device)
-    return _agreeing(
-        torch.fft.rfft(chosen * window)[..., _band(size, rate)].unflatten(1, (2, frames))
-    )
+    spectra = torch.fft.rfft(chosen * window)[..., _band(size, rate)]
+    return _agreeing(spectra.unflatten(1, (2, frames)))
 
 
 @fused(lengths="")
