@@ -152,10 +152,8 @@ def test_a_graph_follows_the_clocks():
     graphed, expected = Graphed(front), front.estimate(wave)
     with Card():
         fit, _ = [replayed(graphed.estimate, wave.to(CUDA)) for _ in range(3)][-1]
-        assert Card.current.kernels.keys() == {
-            "graph",
-            "fused",
-        }  # and the second look at the clocks
+        # The second look at the clocks is outside the graph.
+        assert Card.current.kernels.keys() == {"graph", "fused"}
         assert fit.status.tolist() == expected.status.tolist()
         assert_close(fit.output.cpu(), expected.output, 2e-2)
     assert expected.clocks is not None

@@ -106,8 +106,7 @@ class Smoothed(nn.Module):
 @fused(power="freq source frame")
 def _blended(power: Tensor, blend: float, floor: float, span: range) -> Tensor:
     near = moving_mean(power / power.mean(3, keepdim=True), 1, len(span))
-    near = near / near.mean(3, keepdim=True) + floor
-    whole = power.mean(1, keepdim=True) + floor
+    near, whole = _relative(near, floor), power.mean(1, keepdim=True) + floor
     return ((blend - 1) * whole.log() - blend * near.log()).exp()
 
 

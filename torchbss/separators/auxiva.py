@@ -77,7 +77,7 @@ class AuxIVA(Separator):
             (done,), weighting = memory or (0,), mixture.weighting
             if done in ALIGNED_AFTER and not aimed:
                 W = aligned(W, weighting.frames, mixture.level)
-            V = weighting.frames.covariances(weighting.weights(W), mixture.inverse_power)
+            V = weighting.covariances(W, mixture.inverse_power)
             return _rescaled(UPDATES[self.update](W, V), level), (done + 1,), None
 
         def in_order(W: Tensor) -> Tensor:

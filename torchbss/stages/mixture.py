@@ -146,9 +146,9 @@ class Mixture:
         """Filters on the microphones as filters on D x."""
         return product(check_filters(W, *self.colour.shape[:3]), self.colour)
 
-    def project(self, rows: Tensor, last_use: bool = False) -> Tensor:
+    def project(self, rows: Tensor) -> Tensor:
         """The outputs of filters on D x."""
-        return self.frames.project(rows * inverse(self.level), last_use).spectra()
+        return self.frames.project(rows * inverse(self.level)).spectra()
 
     def mixing_of(self, Y: Tensor) -> Tensor:
         """The least-squares mixing vectors of any outputs, (batch, freq, mic, source)."""

@@ -17,7 +17,7 @@ FLOOR = 1e-2  # as in `priors.Gauss`
 SIGNAL_SPAN, NOISE_SPAN = (5, 3), (9, 3)  # bins and frames that a power is averaged over
 OVERSHOOT = 1.6
 TINY = 1e-10
-COPIED = Status.TOO_SHORT | Status.DIVERGED | Status.ONE_CHANNEL
+LEFT_ALONE = Status.TOO_SHORT | Status.DIVERGED | Status.ONE_CHANNEL
 
 
 class WienerPostFilter(Stage):
@@ -65,7 +65,7 @@ def _gated(
     least_gain: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The outputs, the frames that are not digital silence, and the items that are left alone."""
-    inside, copied = cleared(Y, lengths), COPIED.is_set(status)
+    inside, copied = cleared(Y, lengths), LEFT_ALONE.is_set(status)
     energy = abs2(inside.to(level.dtype.to_complex())).sum(3, keepdim=True)
     scale = level * inverse_root(energy / lengths.clamp_min(1)[:, None, None, None])
     power = abs2(inside * scale.to(total.dtype))  # on the scale of `total`

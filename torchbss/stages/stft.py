@@ -44,7 +44,7 @@ class STFT:
 
     def frames[Count: (int, Tensor)](self, samples: Count) -> Count:
         """The number of frames for a length: enough that the last sample lies between centres."""
-        return (samples + (2 * self.hop - 1)) // self.hop
+        return _frame_count(samples, self.hop)
 
     def __call__(self, wave: Tensor) -> Tensor:
         """(batch, channel, sample) to (batch, freq, channel, frame)."""
@@ -92,12 +92,16 @@ class STFT:
         return wave.flatten(2)[..., half : half + samples].contiguous()
 
 
+def _frame_count[Count: (int, Tensor)](samples: Count, hop: int) -> Count:
+    return (samples + (2 * hop - 1)) // hop
+
+
 @fused(total="channel hop sample", window="part sample", lengths="")
 def _normalised(total: Tensor, window: Tensor, lengths: Tensor, frames: int, half: int) -> Tensor:
     """Overlapping frames, divided by the sum of the squared windows of those that an item has."""
     hop, time = total.shape[3], positions(total, 2)
     frame = time[..., None] - positions(window, 1)  # whose part of the window lies at that time
-    own = ((lengths + hop - 1) // hop + 1).clamp_max(frames)[:, None, None, None]
+    own = _frame_count(lengths, hop).clamp_max(frames)[:, None, None, None]
     envelope = (((frame >= 0) & (frame < own)) * window[:, None].square()).sum(2)[:, None]
     sample = time * hop + positions(total, 3) - half
     inside = (sample >= 0) & (sample < lengths[:, None, None, None])

@@ -4,7 +4,6 @@ import ctypes
 import json
 import struct
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ..cpu import machine, openmp
 from ..memory import empty
-from .binding import compiled
+from .binding import Call, compiled
 from .cpu_routines import define
 from .cpu_writer import HEAD, Writer
 from .kernel import Kernel, Plan, launches
@@ -81,16 +80,8 @@ class Runner:
         self.words = ctypes.c_int64 * (whole + real)
         self.pack = struct.Struct(f"{whole}q{real}d").pack_into
 
-    def run(
-        self,
-        tensors: Sequence[Tensor],
-        whole: tuple,
-        real: tuple,
-        work: tuple,
-        scratch: int,
-        batch: int,
-    ) -> None:
-        """See `binding.Call`."""
+    def run(self, call: Call) -> None:
+        tensors, whole, real, work, scratch, batch = call
         room = None if batch * scratch <= KEPT else empty([batch * scratch], torch.uint8, CPU)
         fields = *map(Tensor.data_ptr, tensors), ROOM.address if room is None else room.data_ptr()
         job, fields = self.words(), fields + whole + real

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..gpu import launch as start
 from ..gpu.source import jit_source
 from . import gpu_routines
-from .binding import compiled
+from .binding import Call, compiled
 from .gpu_writer import WARPS, Writer
 from .kernel import Kernel, Launch, Plan, launches
 
@@ -35,16 +35,8 @@ class Runner:
         self.plan, self.bind = plan, compiled(plan.kernel().binding(on_gpu=True))
         self.depths = [stage.depth for stage in plan.kernel().stages]
 
-    def run(
-        self,
-        tensors: Sequence[Tensor],
-        whole: tuple,
-        real: tuple,
-        work: tuple,
-        scratch: int,
-        batch: int,
-    ) -> None:
-        """See `binding.Call`."""
+    def run(self, call: Call) -> None:
+        tensors, whole, real, work, scratch, batch = call
         room = tensors[0].new_empty(batch * scratch + 1, dtype=torch.uint8)
         most = max(PROGRAMS // batch, 1)
         shares = [1 if steps < SHARED else min(8 * steps // SHARED, most) for steps in work]

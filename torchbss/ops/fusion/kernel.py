@@ -78,7 +78,7 @@ class Plan:
             runner = self._runners[backend] = kernels_of(backend, __package__).Runner(self)
         if (call := runner.bind(tensors, numbers)) is None:
             return None
-        runner.run(*call)
+        runner.run(call)
         return call[0][len(tensors) :]
 
 
