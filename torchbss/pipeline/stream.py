@@ -11,6 +11,7 @@ from .._util.checks import check_range, check_wave
 from .._util.constants import constant
 from .._util.eager import eager_with
 from ..cues import Activity, Cue
+from ..ops import fused
 from ..separators import Adaptive, OnlineAuxIVA
 from ..separators.online.state import FORMAT, check_kind, check_state
 from ..stages.fir import FIR, lead_of
@@ -18,6 +19,17 @@ from ..stages.offset import without_frame_offsets
 from ..stages.status import Status, joined
 from ..stages.stft import STFT
 from ..streaming import StreamState
+
+_joined = fused(first="", then="")(joined)
+
+
+@fused(pending="mic old_sample", piece="mic sample")
+def _received(pending: Tensor, piece: Tensor, used: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Both with zeros for what is not finite, a copy of that from `used` on, and their status."""
+    finite = piece.isfinite()
+    signal = torch.cat([pending, torch.where(finite, piece, 0)], 2)
+    left = signal.narrow(2, used, signal.shape[2] - used) + 0
+    return signal, left, Status.NONFINITE.where((~finite).any((1, 2))) | Status.SILENT
 
 
 class StreamingFrontEnd(nn.Module):
@@ -83,19 +95,19 @@ class StreamingFrontEnd(nn.Module):
         state = self._fresh(signal) if state is None else self._checked(state, signal)
         if isinstance(cue, Activity) and self.separator.takes_activity:
             cue = self._on_frames(cue)
-        clean = signal.nan_to_num(0, 0, 0)
         frames = fitting(
             signal, len(signal) * signal.shape[1] * self.stft.n_fft * signal.itemsize, 16
         )
-        status = Status.NONFINITE.where((clean != signal).flatten(1).any(1)) | Status.SILENT
         outputs: list[Tensor] = []
-        for piece in clean.split(frames * self.stft.hop, 2):
-            y, state = self._advance(piece, state, None if outputs else cue)
-            status = joined(status, state.separator.status)
+        for piece in signal.split(frames * self.stft.hop, 2):
+            before, (y, state) = state, self._advance(piece, state, None if outputs else cue)
+            state = (
+                state._replace(status=_joined(before.status, state.status)) if outputs else state
+            )
             outputs.append(y)
         y = torch.cat(outputs, 2) if len(outputs) > 1 else y
         dtype = None if torch.compiler.is_exporting() else chunk.dtype
-        return y.to(chunk.dtype), state._replace(dtype=dtype, status=status)
+        return y.to(chunk.dtype), state._replace(dtype=dtype)
 
     def flush(self, state: StreamState) -> Tensor:
         """The output that is still owed, taking the input to end here. The state stays usable."""
@@ -135,16 +147,19 @@ class StreamingFrontEnd(nn.Module):
     def _advance(
         self, piece: Tensor, state: StreamState, cue: Cue | None
     ) -> tuple[Tensor, StreamState]:
-        signal, fir = torch.cat([state.pending, piece], 2), self._fir(piece.shape[1])
+        shared, fir = self.stft.n_fft - self.stft.hop, self._fir(piece.shape[1])
+        used = (state.pending.shape[2] + piece.shape[2] - shared) // self.stft.hop * self.stft.hop
+        signal, pending, status = _received(state.pending, piece, used)
         found, separator = None, state.separator
         if signal.shape[2] >= self.stft.n_fft or cue is not None:
-            X = without_frame_offsets(self.stft.whole_frames(signal))
+            X = self.stft.whole_frames(signal)
+            X = without_frame_offsets(X) if X.shape[2] > 1 else X
             if fir is None:
                 found, separator = self.separator(X, separator, cue, sample_rate=self.sample_rate)
             else:
                 rate = self.sample_rate
                 found, separator = self.separator.advance(X, separator, cue, rate, fir.lead)
-        shared, overlap, kept = self.stft.n_fft - self.stft.hop, state.overlap, state.fir
+        overlap, kept = state.overlap, state.fir
         if fir is not None and kept is not None:
             sizes = piece.shape[1], overlap.shape[1]
             initial = constant(self.separator.initial(*sizes), piece.dtype, piece.device)
@@ -154,11 +169,11 @@ class StreamingFrontEnd(nn.Module):
             y = overlap[..., :0]
         else:
             y, overlap = self.stft.resume(found, overlap)
-        used = (signal.shape[2] - shared) // self.stft.hop * self.stft.hop
         return y[..., state.lead_in :], state._replace(
             lead_in=max(state.lead_in - y.shape[2], 0),
-            pending=signal[..., used:].clone(),
-            overlap=overlap.clone(),
+            pending=pending,
+            overlap=overlap,
+            status=_joined(status, separator.status),
             separator=separator,
             fir=kept,
         )

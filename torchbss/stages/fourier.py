@@ -4,16 +4,21 @@ Waves are (batch, channel, sample), and spectra (batch, freq, channel, frame).
 """
 
 from functools import partial
+from inspect import unwrap
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._util import axes
 from .._util.cache import fitting
 from .._util.eager import tracing
 from .._util.fft import irfft
 from .._util.linear import linear
-from ..ops import empty
+from ..ops import empty, fused
+
+MOST_PARTS = 32  # hops in a frame; a kernel spells out their sum
 
 
 def analyse(wave: Tensor, window: Tensor, hop: int) -> Tensor:
@@ -29,27 +34,36 @@ def analyse(wave: Tensor, window: Tensor, hop: int) -> Tensor:
 
 
 def synthesise(Y: Tensor, window: Tensor, hop: int) -> Tensor:
-    """The sum of the windowed frames, up to a whole number of hops past the last."""
+    """The sum of the windowed frames, up to the end of the hop in which the last one ends."""
 
     def adjoint(total: Tensor) -> Tensor:
         n_fft = len(window)
-        dY = _analyse(window * (2 / n_fft), hop, total[..., : total.shape[2] - hop])
+        dY = _analyse(window * (2 / n_fft), hop, total)
         dY[:, :: n_fft // 2] /= 2
         return dY
 
     return linear(partial(_synthesise, window, hop), adjoint, Y)
 
 
-def overlap_add(segments: Tensor, hop: int, start: Tensor | None = None) -> Tensor:
-    """Add segments (batch, channel, frame, n_fft) to `start`, each one hop after the last."""
-    frames, n_fft = segments.shape[2:]
-    total = _room(segments[..., 0, :0] if start is None else start, frames, n_fft, hop)
-    _add(total, segments, hop)
-    return total
+def overlap_add(segments: Tensor, window: Tensor, hop: int) -> Tensor:
+    """The sum of windowed segments (batch, channel, frame, n_fft), each one hop after the last."""
+    return _call(_summed, hop, segments, window, None).flatten(2)
 
 
-def segments(Y: Tensor, window: Tensor) -> Tensor:
-    return irfft(Y.permute(0, 2, 3, 1)) * window
+def resume(segments: Tensor, window: Tensor, hop: int, overlap: Tensor) -> tuple[Tensor, Tensor]:
+    """`overlap_add` onto an `overlap`: a hop of samples for each segment, and the new overlap."""
+    done, rest = _call(_resumed, hop, segments, window, overlap)
+    return done.flatten(2), rest.flatten(2)[..., : overlap.shape[2]]
+
+
+def segments(Y: Tensor) -> Tensor:
+    return irfft(Y.permute(0, 2, 3, 1))
+
+
+def in_hops(values: Tensor, hop: int) -> Tensor:
+    """With the last axis as (hop, sample), filled up with zeros."""
+    missing = -values.shape[-1] % hop
+    return (pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, hop))
 
 
 def _analyse(window: Tensor, hop: int, wave: Tensor) -> Tensor:
@@ -69,13 +83,22 @@ def _analyse(window: Tensor, hop: int, wave: Tensor) -> Tensor:
 
 def _synthesise(window: Tensor, hop: int, Y: Tensor, outer: float = 1) -> Tensor:
     """The first and last bins count `outer` times."""
-    total = _room(Y[:, 0, :, :0].real, Y.shape[3], len(window), hop)
-    size = _piece(Y, window)
-    for k, part in enumerate([Y] if size is None else Y.split(size, 3)):
+
+    def inverted(part: Tensor) -> Tensor:
         if outer != 1:
             part = part.clone()
             part[:, :: len(window) // 2] *= outer
-        _add(total[..., k * size * hop :] if k and size else total, segments(part, window), hop)
+        return segments(part)
+
+    if (size := _piece(Y, window)) is None:
+        return overlap_add(inverted(Y), window, hop)
+    overlap = window.new_zeros(len(Y), Y.shape[2], (len(window) - 1) // hop * hop)
+    shape = *overlap.shape[:2], Y.shape[3] * hop + overlap.shape[2]
+    total = empty(shape, window.dtype, window.device)
+    for k, part in enumerate(Y.split(size, 3)):
+        done, overlap = resume(inverted(part), window, hop, overlap)
+        total.narrow(2, k * size * hop, done.shape[2]).copy_(done)
+    total[..., Y.shape[3] * hop :] = overlap
     return total
 
 
@@ -87,12 +110,29 @@ def _piece(X: Tensor, window: Tensor) -> int | None:
     return size if 2 * size < X.shape[3] else None
 
 
-def _room(start: Tensor, frames: int, n_fft: int, hop: int) -> Tensor:
-    return pad(start, (0, (frames - n_fft // -hop) * hop - start.shape[2]))
+def _call(function: Any, hop: int, segments: Tensor, window: Tensor, start: Tensor | None) -> Any:
+    parts = range(-(-len(window) // hop))
+    given = (x if x is None else in_hops(x, hop) for x in (segments, window[None], start))
+    return (function if len(parts) <= MOST_PARTS else unwrap(function))(*given, parts)
 
 
-def _add(total: Tensor, segments: Tensor, hop: int) -> None:
+_in_parts = fused(
+    segments="channel hop part sample", window="part sample", start="channel old sample"
+)
+
+
+@_in_parts
+def _summed(segments: Tensor, window: Tensor, start: Tensor | None, parts: range) -> Tensor:
     """The oldest frame is added first, so rounding does not depend on where a stream is cut."""
-    hops, frames = total.view(*total.shape[:2], -1, hop), segments.shape[2]
-    for shift, piece in reversed([*enumerate(segments.split(hop, -1))]):
-        hops[:, :, shift : shift + frames, : piece.shape[-1]].add_(piece)
+    size = segments.shape[2] + parts[-1]
+    total = 0 if start is None else axes.window(start, 2, 0, size)
+    for k in reversed(parts):
+        total = total + axes.window(segments[:, :, :, k] * window[:, None, None, k], 2, -k, size)
+    return total
+
+
+@_in_parts
+def _resumed(segments: Tensor, window: Tensor, start: Tensor, parts: range) -> tuple[Tensor, ...]:
+    """Both are copies, so that neither keeps the other's memory."""
+    total, frames = _summed(segments, window, start, parts), segments.shape[2]
+    return total.narrow(2, 0, frames) + 0, total.narrow(2, frames, parts[-1]) + 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._util.axes import positions
 from .._util.branches import maybe
 from .._util.checks import Lengths, check_lengths, check_wave
 from ..linalg import diagonal, identity_like, norm2, unit
@@ -39,12 +40,11 @@ def _less_mean(wave: Tensor, sounding: Tensor, total: Tensor, count: Tensor) -> 
     return torch.addcmul(wave, total / count.clamp_min(1), sounding, value=-1)
 
 
+@fused(X="freq mic frame")
 def without_frame_offsets(X: Tensor) -> Tensor:
-    """For a stream, in place: a Hann window puts each frame's own mean in the lowest two bins."""
-    if X.shape[2] > 1:
-        X[:, 1].add_(X[:, 0], alpha=0.5)
-        X[:, 0] = 0
-    return X
+    """For a stream: a Hann window puts each frame's own mean in the lowest two bins."""
+    bins, offset = positions(X, 1), X.narrow(1, 0, 1)
+    return torch.where(bins == 0, 0, torch.where(bins == 1, X + offset / 2, X))
 
 
 def offset_filter(X: Tensor, lengths: Tensor, C: Tensor) -> Tensor | None:

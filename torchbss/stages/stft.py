@@ -65,12 +65,10 @@ class STFT:
 
         That is the output which later frames still add to, (batch, channel, n_fft - hop).
         """
-        done = Y.shape[3] * self.hop
-        if not done:
+        if not Y.shape[3]:
             return overlap[..., :0], overlap
         _, window = windows(self, overlap.dtype, overlap.device)
-        total = fourier.overlap_add(fourier.segments(Y, window), self.hop, overlap)
-        return total[..., :done], total[..., done : done + overlap.shape[2]]
+        return fourier.resume(fourier.segments(Y), window, self.hop, overlap)
 
     def inverse(self, Y: Tensor, samples: int, lengths: Lengths = None) -> Tensor:
         """(batch, freq, channel, frame) to (batch, channel, sample), zero beyond `lengths`.
@@ -86,9 +84,8 @@ class STFT:
         lengths = torch.as_tensor(lengths, device=Y.device)
         window, _ = windows(self, Y.dtype.to_real(), Y.device)
         total = fourier.synthesise(Y, window, self.hop).unflatten(2, (-1, self.hop))
-        parts = pad(window, (0, -self.n_fft % self.hop)) if self.n_fft % self.hop else window
-        half = self.n_fft // 2
-        wave = _normalised(total, parts.view(1, -1, self.hop), lengths.long(), Y.shape[3], half)
+        parts, half = fourier.in_hops(window[None], self.hop), self.n_fft // 2
+        wave = _normalised(total, parts, lengths.long(), Y.shape[3], half)
         return wave.flatten(2)[..., half : half + samples].contiguous()
 
 
@@ -112,5 +109,5 @@ def _normalised(total: Tensor, window: Tensor, lengths: Tensor, frames: int, hal
 def windows(stft: STFT, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """The analysis window, and the synthesis window that undoes it in an endless stream."""
     window = torch.hann_window(stft.n_fft, dtype=dtype, device=device)
-    envelope = pad(window.square(), (0, -stft.n_fft % stft.hop)).view(-1, stft.hop)
+    envelope = fourier.in_hops(window.square(), stft.hop)
     return window, window / envelope.sum(0).repeat(len(envelope))[: stft.n_fft]

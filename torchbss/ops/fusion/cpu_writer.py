@@ -53,6 +53,7 @@ INSTRUCTIONS = {
     "divide": ("", "fdiv"),
     "and": ("and", ""),
     "or": ("or", ""),
+    "xor": ("xor", ""),
     "less": ("icmp slt", "fcmp olt"),
     "at_most": ("icmp sle", "fcmp ole"),
     "equal": ("icmp eq", "fcmp oeq"),

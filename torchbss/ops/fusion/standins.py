@@ -259,6 +259,7 @@ class Standin:
     __lt__, __le__ = partialmethod(_of_reals, "less"), partialmethod(_of_reals, "at_most")
     __and__ = __rand__ = partialmethod(_of_reals, "and")
     __or__ = __ror__ = partialmethod(_of_reals, "or")
+    __xor__ = __rxor__ = partialmethod(_of_reals, "xor")
     __invert__ = partialmethod(_of_reals, "not")
 
     def __gt__(self, other: Operand) -> "Standin":
@@ -330,7 +331,7 @@ class Standin:
     __bool__ = partial(refuse, "branch on data")
     __iter__ = partial(refuse, "loop over a tensor")
     __iadd__ = __isub__ = __imul__ = __itruediv__ = partial(refuse, "change a tensor in place")
-    __iand__ = __ior__ = __iadd__
+    __iand__ = __ior__ = __ixor__ = __iadd__
 
     @classmethod
     def __torch_function__(

@@ -5,6 +5,7 @@ arithmetic, and that record is compiled, as is its derivative.
 """
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -32,7 +33,8 @@ def scan(
     backend = backend_for(X.device, X.dtype, mics, traced=True)
     if backend == "torch" or {t.dtype for t in given} - {torch.float32, torch.complex64}:
         return loop(step, state, X, settings)
-    ready = fused.prepare(step, tuple(Field.of(t, size) for t in given), len(state), size, mics)
+    fields = tuple(Field.of(t, size) for t in given)
+    ready = fused.prepare(step, fields, len(state), size, mics, backend)
     if tracing():  # The kernel's own operator means nothing to another process.
         if ready is None or ready.plan.name is None or not torch.compiler.is_exporting():
             return loop(step, state, X, settings)
@@ -44,8 +46,8 @@ def scan(
     if training:
         given = [tensor.expand(batch, size, *tensor.shape[2:]) for tensor in given]
     run = fused.Checkpointed.apply if training else fused.forward
-    Y, *after = run(backend, ready, X, *given)
-    pairs = zip(state, after, strict=False)
+    Y, *after = islice(run(backend, ready, X, *given), 1 + len(state))
+    pairs = zip(state, after, strict=True)
     return [new if old.shape[1] > 1 else new[:, :1] for old, new in pairs], Y
 
 

@@ -1,6 +1,7 @@
 """A scan as one kernel, and its backward pass as two more."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -40,10 +41,10 @@ class Scan(NamedTuple):
 
 @declinable
 def prepare(
-    step: Transition, fields: tuple[Field, ...], changing: int, bins: int, mics: int
+    step: Transition, fields: tuple[Field, ...], changing: int, bins: int, mics: int, backend: str
 ) -> Scan:
     """Of `fields`, the first `changing` are the step's state."""
-    layout, frame = Layout(fields, bins), Layout([Field((mics, 1), True)], bins)
+    layout, frame = Layout(fields, bins, backend), Layout([Field((mics, 1), True)], bins)
 
     def call(given: Any) -> list[Any]:
         state, y = step(given[:changing], given[-1], *given[changing:-1])
@@ -93,7 +94,7 @@ class Runner:
         return buffer.unflatten(2, (-1, 2))[..., : self.like.shape[1]].permute(0, 4, 2, 1, 3)
 
     def _buffer(self, owner: Plan | None, frames: int, slots: int) -> Tensor:
-        shape = len(self.like), frames, slots, row_length(self.like.shape[1])
+        shape = len(self.like), frames, slots, row_length(self.like.shape[1], self.backend)
         if owner not in self._rooms or self._rooms[owner].shape != shape:
             self._rooms[owner] = self.like.new_empty(shape, dtype=torch.float32)
         return self._rooms[owner]
@@ -106,7 +107,7 @@ def _new_spectra(like: Tensor, channels: int) -> Tensor:
 
 def forward(
     backend: str, scan: Scan, X: Tensor, *given: Tensor, checkpoints: list | None = None
-) -> Sequence[Tensor]:
+) -> Iterator[Tensor]:
     """The output, then the state and the settings after the last frame."""
     (plan, layout), runner = scan, Runner(backend, X)
     state, Y = layout.pack(given), _new_spectra(X, plan.outputs // 2)
@@ -117,7 +118,7 @@ def forward(
         if checkpoints is not None:
             checkpoints.append(state.clone())
         runner.unpack(runner.run(plan, state, runner.pack(x)), out=y)
-    return Y, *layout.unpack(state)
+    return chain([Y], layout.unpack(state))
 
 
 class Checkpointed(Function):

@@ -17,7 +17,6 @@ from ..gpu import WARP, launch
 from ..gpu.source import jit_source
 from . import warps
 from .graph import Value
-from .layout import row_length
 from .plan import Plan
 from .program import Program
 
@@ -115,7 +114,7 @@ def _pools(program: Program) -> int:
 
 @cache
 def _kernel(program: Program) -> Any:
-    row = row_length(program.bins)
+    row = program.bins
     stores = (f"warps.store(state + {slot * row}, state{slot})" for slot in program.changed)
     source = KERNEL.format(
         bins=program.bins,

@@ -1,7 +1,7 @@
 """Tensors as slots: rows of real numbers with one entry per bin."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, compress
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ from .symbols import BATCH, COMPLEX, FREQ, REAL, Symbols
 ALIGNMENT = 16  # floats in a cache line
 
 
-def row_length(bins: int) -> int:
-    """An odd number of cache lines, so that the rows do not compete for the same cache sets."""
-    return (-(-bins // ALIGNMENT) | 1) * ALIGNMENT
+def row_length(bins: int, backend: str = "numba") -> int:
+    """On a CPU an odd number of cache lines, so that rows do not compete for the same sets."""
+    return (-(-bins // ALIGNMENT) | 1) * ALIGNMENT if backend == "numba" else bins
 
 
 class Field(NamedTuple):
@@ -46,8 +46,8 @@ class Field(NamedTuple):
 class Layout:
     """Tensors (batch, freq, ...) one after the other in a float32 buffer (batch, slot, bin)."""
 
-    def __init__(self, fields: Sequence[Field], bins: int) -> None:
-        self.fields, self.bins, self.row = fields, bins, row_length(bins)
+    def __init__(self, fields: Sequence[Field], bins: int, backend: str = "numba") -> None:
+        self.fields, self.bins, self.row = fields, bins, row_length(bins, backend)
         shapes = [field.real_shape for field in fields]
         *self._firsts, self.slots = accumulate(map(math.prod, shapes), initial=0)
         self._views = [
@@ -61,15 +61,25 @@ class Layout:
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         """The tensors may have batch and freq axes of one, except the first."""
-        buffer = tensors[0].new_empty(len(tensors[0]), self.slots, self.row, dtype=torch.float32)
+        batch = len(tensors[0])
+        reals = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors)
+        if self.row == self.bins:  # It takes one launch on a GPU.
+            return torch.cat([t.flatten(2).expand(batch, self.bins, -1).mT for t in reals], 1)
+        buffer = tensors[0].new_empty(batch, self.slots, self.row, dtype=torch.float32)
         buffer[..., self.bins :] = 0
-        for view, tensor in zip(self._split(buffer), tensors, strict=True):
-            view.copy_(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
+        for view, values in zip(self._split(buffer), reals, strict=True):
+            view.copy_(values)
         return buffer
 
-    def unpack(self, buffer: Tensor) -> list[Tensor]:
-        pairs = zip(self._split(buffer), self.fields, strict=True)
-        return [torch.complex(*v.unbind(-1)) if field.is_complex else v for v, field in pairs]
+    def unpack(self, buffer: Tensor) -> Iterator[Tensor]:
+        for values, field in zip(self._split(buffer), self.fields, strict=True):
+            if not field.is_complex:
+                yield values
+            elif self.row == self.bins:  # Contiguous, so that `pack` need not copy it to flatten it.
+                out = values.new_empty(values.shape[:-1], dtype=field.dtype)
+                yield torch.complex(*values.unbind(-1), out=out)
+            else:
+                yield torch.complex(*values.unbind(-1))
 
     def samples(self) -> list[Tensor]:
         """One bin of each tensor, from which a function can tell the shapes of its results."""

@@ -17,10 +17,9 @@ from ...cues import Cue
 from ...ops.scan import loop, scan
 from ...priors import Laplace, Speech, check_prior, coefficients_of
 from ...rules import Rate
-from ...stages.status import Status
 from .adaptive import Adaptive, has_turned, steering_for
 from .state import FORMAT, Memory, OnlineState, check_fits, check_state
-from .step import SEEN, Adapted, OnlineStep
+from .step import SEEN, Adapted, OnlineStep, status_of
 
 
 class OnlineSeparator(Adaptive):
@@ -73,9 +72,9 @@ class OnlineSeparator(Adaptive):
             return X[:, :, :sources] if lead is None else nothing, state
 
         run = loop if step.prior is self.prior else scan
-        before = *state.memory, state.memory.level.new_zeros(1, 1, len(SEEN), 1)
+        before = *state.memory, stacked([0] * len(SEEN), X).view(1, 1, -1, 1)
         (*memory, seen), Y = run(step, before, X, (state.steering, stacked(values, X)[None, None]))
-        status = (seen[..., 0] * stacked(SEEN, X)).sum(2).view(batch).long() ^ Status.SILENT
+        status = status_of(seen)
         Y = Y if lead is None else Y.transpose(1, 3).unflatten(2, (sources, 1, mics))
         return Y, OnlineState(FORMAT, Memory(*memory), state.steering, status)
 

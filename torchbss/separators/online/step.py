@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...linalg import TINY, abs2, norm2
+from ...ops import fused
 from ...priors import weigh
 from ...priors.weighting import with_absence
 from ...stages.channels import reference_row
@@ -125,6 +126,12 @@ def as_column(W: Tensor) -> Tensor:
 def noted(seen: Tensor, *events: Tensor) -> Tensor:
     """What was `SEEN` so far, with this frame's events."""
     return torch.where(torch.cat(events, 2), 1, seen)
+
+
+@fused(seen="1 event 1")
+def status_of(seen: Tensor) -> Tensor:
+    """Of what was `SEEN`."""
+    return sum(flag.where(seen[:, 0, k, 0] > 0) for k, flag in enumerate(SEEN)) ^ Status.SILENT
 
 
 def _masked(y: Tensor, levelled: Tensor, amount: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def _resampled(wave: Tensor, origin: float, drift: float, samples: int, size: in
     window = torch.hann_window(size, dtype=wave.dtype, device=wave.device).sqrt()
     angles = ((centres - whole)[:, None] * torch.linspace(0, math.pi, hop + 1)).to(wave)
     shifted = torch.fft.rfft(frames * window) * torch.complex(angles.cos(), angles.sin())
-    return fourier.overlap_add(irfft(shifted)[None] * window, hop)[0, :, hop : hop + samples]
+    return fourier.overlap_add(irfft(shifted)[None], window, hop)[0, :, hop : hop + samples]
 
 
 def _filled(wave: Tensor, others: Tensor, first: int, last: int, lead: int, rate: float) -> Tensor:
