@@ -259,11 +259,20 @@ def launches_and_waits(separator, mics):
     return card.launches.total() + card.kernels.total(), card.waits.total()
 
 
-@pytest.mark.parametrize(("separator", "mics", "most"), [(FIVE(), 6, 140), (None, 2, 521)])
+@pytest.mark.parametrize(("separator", "mics", "most"), [(FIVE(), 6, 120), (None, 2, 509)])
 def test_a_front_end_keeps_to_its_launches_and_waits(separator, mics, most):
     launches, waits = launches_and_waits(separator, mics)
     assert launches <= most
-    assert waits <= 12
+    assert waits <= 10
+
+
+def test_a_chunk_of_a_stream_keeps_to_its_launches_and_never_waits():
+    stream, state = StreamingFrontEnd(n_fft=64), None
+    for _ in range(3):
+        with Card() as card, torch.no_grad():
+            state = stream(torch.randn(2, 3, 64).to(CUDA), state)[1]
+    assert card.launches.total() + card.kernels.total() <= 15
+    assert not card.waits
 
 
 def test_a_graph_s_two_passes_agree_on_whether_a_prior_is_learning(wave, monkeypatch):

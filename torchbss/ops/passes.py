@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..linalg import pack_hermitian
 from .memory import empty
 
 
@@ -50,9 +49,7 @@ class Passes:
 
     def covariances(self, weight: Tensor, Z: Tensor) -> Tensor:
         """Σ weight x xᴴ for each row of weights, packed: (batch, freq, row, mic, mic)."""
-        eye = self.identity(Z)
-        rows = (g.expand(-1, -1, eye.shape[2], -1) for g in weight.split(1, 2))
-        return torch.stack([pack_hermitian(self.moment(eye, g, Z)) for g in rows], 2)
+        raise NotImplementedError
 
     def energy(self, Z: Tensor) -> Tensor:
         """|x|² summed over microphones, as one row."""

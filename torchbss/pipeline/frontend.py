@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .._util.branches import maybe
+from .._util.branches import worth_doing
 from .._util.checks import Lengths, check_flag, check_lengths, check_range, check_wave
 from .._util.eager import eager
 from ..cues import Activity, Cue, Mask
@@ -108,16 +108,27 @@ class FrontEnd(nn.Module):
             signal, clocks = aligned(signal, samples, self.sample_rate, *rules)
         if isinstance(cue, Activity):
             cue = on_frames(cue, self.stft, self.sample_rate, signal.shape[2], samples)
-        fit = self.fit_aligned(signal, samples, cue, **keywords).aligned_by(clocks)
+        fit = self.fit_aligned(signal, samples, cue, lengths is None, **keywords).aligned_by(clocks)
         return fit._replace(output=fit.output.to(wave.dtype))
 
-    def fit_aligned(self, signal: Tensor, samples: Tensor, cue: Cue | None, **keywords: Any) -> Fit:
-        """The stages after `align`, for checked arguments and a cue that is on the frames."""
+    def fit_aligned(
+        self,
+        signal: Tensor,
+        samples: Tensor,
+        cue: Cue | None,
+        whole: bool = False,
+        /,
+        **keywords: Any,
+    ) -> Fit:
+        """The stages after `align`, for checked arguments and a cue that is on the frames.
+
+        `whole` says that no item is padded.
+        """
         options: dict[str, Any] = {"sample_rate": self.sample_rate, "postfilter": self.postfilter}
         options |= {"scaling": self.scaling, **keywords}
 
         def run(_: object, signal: Tensor, samples: Tensor) -> Fit:
-            is_padded = not signal.is_cpu or maybe(samples < signal.shape[2])
+            is_padded = not whole and worth_doing(samples < signal.shape[2])
             x = _cleared(signal, samples) if is_padded else signal
             if self.remove_offset is True:
                 x = REMOVE_OFFSET(x)
@@ -125,8 +136,9 @@ class FrontEnd(nn.Module):
                 x = cleared(
                     transformed("remove_offset", self.remove_offset, x, samples, axis=1), samples
                 )
-            X, frames = self.stft(x), self.stft.frames(samples)
-            X = X if self.dereverb is None else transformed("dereverb", self.dereverb, X, frames)
+            X, frames = self.stft(x), None if whole else self.stft.frames(samples)
+            if self.dereverb is not None:
+                X = transformed("dereverb", self.dereverb, X, check_lengths(frames, X, "frame"))
             fit = self._estimator().estimate(X, frames, cue, **options)
             output = self.stft.inverse(fit.output, signal.shape[2], samples)
             return fit._replace(output=output)

@@ -26,10 +26,10 @@ class Weighting:
     ) -> None:
         self._rate = {"sample_rate": sample_rate} if getattr(prior, "needs_rate", False) else {}
         self.prior, self.frames, self.absence = prior, frames, absence
-        self._coefficients = coefficient_tensor(prior, frames)
+        self.law = coefficient_tensor(prior, frames)  # if it is a power law
         # If these are given, one kernel can both find and use the weights.
-        self.coefficients = self._coefficients if absence is None else None
-        self.pooled = self._coefficients is not None or is_pooled(prior)
+        self.coefficients = self.law if absence is None else None
+        self.pooled = self.law is not None or is_pooled(prior)
         self._states: dict[int, list[Tensor]] = {}
 
     def weights(self, W: Tensor) -> Tensor:
@@ -38,11 +38,7 @@ class Weighting:
 
     def weigh(self, power: Tensor) -> Tensor:
         """The same from their power, which is summed over bins if `pooled`."""
-        weight = (
-            self._from_prior(power)
-            if self._coefficients is None
-            else pooled_power_law(power, self._coefficients)
-        )
+        weight = self._from_prior(power) if self.law is None else pooled_power_law(power, self.law)
         return with_absence(weight, self.absence)
 
     def moment(self, W: Tensor) -> Tensor:

@@ -238,10 +238,10 @@ class Separator(Stage):
 
     @staticmethod
     def _as_fit(mixture: Mixture, Y: Tensor, demix: Any, mixing: Tensor, iterations: Tensor) -> Fit:
-        status, reference, dropped = mixture.status, mixture.reference, mixture.dropped
-        each = reference[:, None] if mixture.references is None else mixture.references
-        each = each.expand(-1, Y.shape[2]).clone()
-        return Fit(Y, demix, mixing, status, reference, iterations, None, dropped, each)
+        if (each := mixture.references) is None or each.shape[1] != Y.shape[2]:
+            each = mixture.reference[:, None].repeat(1, Y.shape[2])
+        first = each[:, 0].clone()
+        return Fit(Y, demix, mixing, mixture.status, first, iterations, None, mixture.dropped, each)
 
     def _iterate(self, mixture: Mixture, settings: tuple, keep: bool) -> tuple[list, list, Tensor]:
         """The filters on the microphones and residuals that are kept, and the steps taken."""
@@ -313,9 +313,9 @@ def postfiltered(fit: Fit, mixture: Mixture, postfilter: nn.Module | None) -> Fi
 
 def marked(fit: Fit, lengths: Tensor) -> Fit:
     """With NaN for the items that held some."""
-    broken = Status.NONFINITE.is_set(fit.status).view(-1, 1, 1, 1)
-    if not maybe(broken):
+    if not maybe(fit.status & Status.NONFINITE):
         return fit
+    broken = Status.NONFINITE.is_set(fit.status).view(-1, 1, 1, 1)
     inside = valid(lengths, fit.output.shape[3])[:, None, None]
     Y = fit.output.masked_fill(broken & inside, torch.nan)
     if isinstance(demix := fit.demix, Filters):

@@ -74,9 +74,11 @@ class FIVE(Separator):
                 talker, power = frames.power(rows, pooled=True).split(1, 2)
             else:
                 talker, power = frames.power(v, False), frames.power(rows[:, :, 1:], pooled=True)
-            law = None if weighting.coefficients is None else weighting.coefficients[None]
-            talker = weighting.weigh(talker) if law is None else talker
-            return _both_weights(talker, law, power, frames.inverse_length, frames.bins)
+            if weighting.law is None:
+                given = weighting.weigh(talker), None, None
+            else:
+                given = talker, weighting.law[None], weighting.absence
+            return _both_weights(*given, power, frames.inverse_length, frames.bins)
 
         def step(v: Tensor, memory: RuleState, _: Rate) -> tuple[Tensor, RuleState, None]:
             # Once both vary, talker and background can trade places. So without a cue, the talker
@@ -105,11 +107,23 @@ def _with_rest(v: Tensor, image: Tensor) -> Tensor:
     return torch.cat([v, image - dot(image, v) * v], 2)
 
 
-@fused(talker="freq 1 frame", law="3", power="1 1 frame", inverse_length="1 1 1")
+@fused(
+    talker="freq 1 frame",
+    law="3",
+    absence="freq 1 frame",
+    power="1 1 frame",
+    inverse_length="1 1 1",
+)
 def _both_weights(
-    talker: Tensor, law: Tensor | None, power: Tensor, inverse_length: Tensor, bins: int
+    talker: Tensor,
+    law: Tensor | None,
+    absence: Tensor | None,
+    power: Tensor,
+    inverse_length: Tensor,
+    bins: int,
 ) -> Tensor:
     """`talker` is the first weight; or with the coefficients of a power `law`, their power."""
     weight = talker if law is None else power_law(talker, law[:, None, None, None])
+    weight = weight if absence is None else weight * absence
     usual = power.sum(3, keepdim=True) * inverse_length.real + ROUNDING * bins
     return torch.cat([weight, (1 / (power / usual + BACKGROUND_FLOOR)).expand_as(weight)], 2)

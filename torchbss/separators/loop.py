@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._util.branches import maybe, unreadable
+from .._util.constants import constant
 from ..linalg import abs2
 from ..ops import Frames, backend, chosen_backend
 from ..priors.weighting import State, Weighting
@@ -24,19 +25,19 @@ SEGMENT = 10  # The backward pass holds this many iterations, and recomputes the
 # A step that follows no gradient gives None, and the change of W then stands for it.
 Step = Callable[[Tensor, RuleState, Rate], tuple[Tensor, RuleState, Tensor | None]]
 # The same over one or more step sizes, which a kernel can do without coming back to Python.
-Steps = Callable[[Tensor, RuleState, Sequence[Rate]], tuple[Tensor, RuleState, Tensor]]
+Steps = Callable[[Tensor, RuleState, Sequence[Rate]], tuple[Tensor, RuleState, Tensor | None]]
 
 
 def repeated(step: Step) -> Steps:
     def steps(
         W: Tensor, memory: RuleState, rates: Sequence[Rate]
-    ) -> tuple[Tensor, RuleState, Tensor]:
+    ) -> tuple[Tensor, RuleState, Tensor | None]:
         for rate in rates:
             before, (W, memory, gradient) = W, step(W, memory, rate)
             if W.shape != before.shape:
                 shapes = f"{(*before.shape,)}, got {(*W.shape,)}"
                 raise ValueError(f"a step must keep the shape of its filters, {shapes}")
-        return W, memory, W - before if gradient is None else gradient
+        return W, memory, gradient
 
     return steps
 
@@ -89,9 +90,11 @@ def iterate(
                 break
         return now
 
-    zeros = iteration.start.real.new_zeros(iteration.start.shape[0])
-    now = Progress(iteration.start, iteration.memory, zeros.bool(), zeros.long(), zeros)
-    training, state = training and not unreadable(zeros), weighting.state
+    W, batch = iteration.start, iteration.start.shape[0]
+    stopped, residual = (constant(0, kind, W.device) for kind in (torch.bool, W.dtype.to_real()))
+    counts = W.new_zeros(batch, dtype=torch.long)
+    now = Progress(W, iteration.memory, stopped.expand(batch), counts, residual.expand(batch))
+    training, state = training and not unreadable(W), weighting.state
     size = SEGMENT if training else POLL if tol is not None else max(len(rates), 1)
     for first in range(0, len(rates), size):
         segment = partial(advance, now, rates[first : first + size])
@@ -111,6 +114,7 @@ def _watched_step(
     iteration: Iteration, now: Progress, rate: Rate, tol: float | None, keep: bool
 ) -> Progress:
     W, memory, gradient = iteration.steps(now.W, now.memory, [rate])
+    gradient = W - now.W if gradient is None else gradient
     norm = abs2(gradient.detach()).sum((2, 3)).amax(1).sqrt()
     residual = torch.where(now.stopped, now.residual, norm)
     stopped, kept = now.stopped, ((*now.path, now.W), (*now.residuals, residual)) if keep else ()

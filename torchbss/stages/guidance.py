@@ -14,7 +14,7 @@ from .._util.checks import check_broadcast, require
 from .._util.constants import constant
 from ..cues import Activity, Cue, Mask, steering_of
 from ..linalg import TINY, diagonal, inverse_root, unit
-from ..ops import Frames, cleared
+from ..ops import Frames, cleared, fused
 from .stft import STFT
 
 LEAST_GATE = 0.1  # how present a talker is taken to be, relative to usual, where a cue says not
@@ -108,8 +108,13 @@ def gate(presence: Tensor, usual: Tensor) -> Tensor:
     return presence / (usual + TINY) + LEAST_GATE
 
 
-def absence_from(presence: Tensor, frames: Frames) -> Tensor:
+@fused(presence="freq talker frame", lengths="")
+def absence_from(presence: Tensor, lengths: Tensor) -> Tensor:
     """One over the gate, scaled to a mean of one in each bin."""
-    presence = cleared(presence + FAINT, frames.lengths)
-    absence = cleared(1 / gate(presence, frames.mean(presence)), frames.lengths)
-    return absence / (frames.mean(absence) + TINY)
+
+    def mean(values: Tensor) -> Tensor:
+        return values.sum(3, keepdim=True) / lengths.clamp_min(1)[:, None, None, None]
+
+    presence = cleared(presence + FAINT, lengths)
+    absence = cleared(1 / gate(presence, mean(presence)), lengths)
+    return absence / (mean(absence) + TINY)

@@ -41,6 +41,7 @@ class Mixture:
     colour: Tensor  # L, with C = L Lᴴ; (batch, freq, mic, mic)
     whiten: Tensor  # D, with D C Dᴴ = I on the live directions
     level: Tensor  # (batch, freq, 1, 1); its square averages one over the bins
+    inverse_power: Tensor  # turns weighted covariances of u into those of D x
     steering: Tensor  # the starting mixing vectors as rows, aᴴ; (batch, freq, talker, mic)
     starts: Tensor  # their filters on the microphones, with wᴴa = 1
     presence: Tensor | None  # of each talker by the cue, (batch, freq or 1, talker, frame)
@@ -55,7 +56,6 @@ class Mixture:
     references: Tensor | None = None  # of each source once there are filters, (batch, source)
     # Only for a loop.
     weighting: Weighting = field(init=False)  # the prior and the cue at work on u
-    inverse_power: Tensor = field(init=False)  # turns weighted covariances of u into those of D x
 
     @staticmethod
     def of(
@@ -101,7 +101,7 @@ class Mixture:
     @cached_property
     def absence(self) -> Tensor | None:
         """Like `presence`, but large where that is small."""
-        return None if self.presence is None else absence_from(self.presence, self.frames)
+        return None if self.presence is None else absence_from(self.presence, self.lengths)
 
     def iterating(self, prior: nn.Module, sources: int) -> "Mixture":
         """A copy for a loop, with a `weighting`. Autograd may hold it, so it has its own `frames`.
@@ -109,18 +109,15 @@ class Mixture:
         With a mask or activity, a talker's start is the filter that is quietest in their absence.
         """
         absence = None if self.absence is None else self.absence[:, :, :sources]
-        own, L, mics = copy(self), self.colour, self.frames.channels
+        own = copy(self)
         own.frames = frames = copy(self.frames)
         own.weighting = Weighting(prior, frames, absence, self.sample_rate)
-        own.inverse_power = _inverse_power(self.level, frames.dtype.to_real())
         if self.aim.presence is not None and absence is not None:
-            first, V = unit(self.start @ L), frames.covariances(absence, own.inverse_power)
-            each = [least_eigenvector(first.to(frames.dtype), part) for part in V.split(1, 2)]
-            v = torch.cat(each, 2).to(L.dtype)
-            steering = v @ L.mH
-            scale = mics**0.5 * inverse_root(norm2(steering))
-            own.steering = steering * scale
-            own.starts = v @ self.whiten * (norm2(steering) * scale / mics)
+            first = _white_unit(self.start, self.colour, frames.dtype)
+            V = frames.covariances(absence, self.inverse_power)
+            each = [least_eigenvector(first, part) for part in V.split(1, 2)]
+            v = torch.cat(each, 2) if len(each) > 1 else each[0]
+            own.steering, own.starts = _aimed_by(v, self.colour, self.whiten)
         return own
 
     def choose_references(self, W: Tensor) -> None:
@@ -134,7 +131,9 @@ class Mixture:
 
     def images(self) -> Tensor:
         """`image` for each source's reference, (batch, freq, source or 1, mic)."""
-        return self.image if self.references is None else images_at(self.colour, self.references)
+        if self.references is None or self.references.shape[1] == 1:
+            return self.image
+        return images_at(self.colour, self.references)
 
     def apply(self, W: Tensor | Filters) -> Tensor:
         """The outputs of filters on the microphones, (batch, freq, source, frame)."""
@@ -188,13 +187,22 @@ def analyse(
     if cue[0] is not None and presence is None:
         presence = presence_along(steering, frames, found.covariance, ~dropped)
     settings = balance, int(NARROW * X.shape[1]), mpdr, X.dtype
-    steering, start, level, rows = levelled_start(steering, selector, image, L, D, *settings)
+    steering, start, *levels, rows = levelled_start(steering, selector, image, L, D, *settings)
     white = frames.project(rows, last_use=True)
     parts = steering, start, presence, selector, image, dropped, status
     asked = has_start or cue[0] is not None, cue, reference is not None or screen is None
-    return Mixture(X, aim, white, L, D, level, *parts, sample_rate, *asked)
+    return Mixture(X, aim, white, L, D, *levels, *parts, sample_rate, *asked)
 
 
-@fused(level="freq 1 1")
-def _inverse_power(level: Tensor, dtype: torch.dtype) -> Tensor:
-    return inverse(level[..., None].to(dtype) ** 2)
+@fused(W="freq source mic", colour="freq mic mic")
+def _white_unit(W: Tensor, colour: Tensor, dtype: torch.dtype) -> Tensor:
+    return unit(W @ colour).to(dtype)
+
+
+@fused(v="freq talker mic", L="freq mic mic", D="freq mic mic")
+def _aimed_by(v: Tensor, L: Tensor, D: Tensor) -> tuple[Tensor, Tensor]:
+    """The `steering` and `starts` of unit filters on D x."""
+    v, mics = v.to(L.dtype), L.shape[3]
+    steering = v @ L.mH
+    scale = mics**0.5 * inverse_root(norm2(steering))
+    return steering * scale, v @ D * (norm2(steering) * scale / mics)

@@ -201,10 +201,13 @@ def _product(sizes: Sequence[str]) -> str:
 
 
 def _free(order: list[Node]) -> set[Node]:
-    """What costs less to work out again than to store: views, and all that needs no data."""
+    """What costs less to work out again than to store: views, and all that needs no data but
+    a whole number for each item, as a mask of the valid frames does.
+    """
     constant: set[Node] = set()
     for x in order:
-        if x.kind not in ("input", *STORED) and constant.issuperset(x.operands):
+        is_data = x.kind == "input" and (x.dtype != torch.long or _looped(x.shape))
+        if not is_data and x.kind not in STORED and constant.issuperset(x.operands):
             constant.add(x)
     return constant | {x for x in order if x.kind in (*VIEWS, "cast", "negate", "not")}
 

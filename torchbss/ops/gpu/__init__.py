@@ -20,6 +20,7 @@ HELD = 36  # complex numbers per matrix that a thread keeps in registers
 HELD_WIDE = 24  # the same for sums in double precision
 HELD_FUSED = 24  # the same for the fused kernel, which keeps the frame as well
 HELD_PACKED = 144  # real numbers of packed covariances, likewise
+HELD_ROWS = 64  # the same for some rows of a larger one
 SPREAD = 16  # channels of a gradient that one launch adds to
 PROGRAMS = 1024  # enough to fill a large card
 TILE, SPAN = 6, 8  # rows or columns, and frames, that a thread holds of stacked frames
@@ -117,12 +118,14 @@ class Kernels(Passes):
 
     def covariances(self, weight: Tensor, Z: Tensor) -> Tensor:
         rows, mics = weight.shape[2], Z.shape[2]
-        if mics**2 > HELD_PACKED:
-            return super().covariances(weight, Z)
         sums = self._new(torch.float32, self.spans, rows, mics, mics, self.bins)
         tensors, pooled = (_weights(weight), Z, sums), weight.shape[1] == 1
-        group = _group(rows, mics**2, HELD_PACKED)
-        self._sweep(kernels.covariances, tensors, rows, mics, group, POOLED=pooled)
+        if mics**2 <= HELD_PACKED:
+            kernel, group = kernels.covariances, _group(rows, mics**2, HELD_PACKED)
+        else:
+            kernel, group = kernels.covariance_rows, _group(mics, mics, HELD_ROWS)
+            rows *= mics
+        self._sweep(kernel, tensors, rows, mics, group, POOLED=pooled)
         return sums.sum(1).movedim(-1, 1)
 
     def correlate(self, Y: Tensor, Z: Tensor) -> Tensor:

@@ -187,6 +187,34 @@ def covariances(
 
 
 @kernel
+def covariance_rows(
+    G: Tensor, Z: Tensor, sums: Tensor,
+    lengths: Tensor, frames: Tensor, span: Tensor, bins: Tensor, rows: Tensor,
+    ROWS: tl.constexpr, MICS: tl.constexpr, BLOCK: tl.constexpr, POOLED: tl.constexpr,
+) -> None:  # fmt: skip
+    """The same where a thread cannot hold a matrix. `rows` counts those of all the matrices."""
+    b, slot, first, r0, f = _place(frames, span, bins, rows, ROWS, BLOCK)
+    total = ()
+    for _ in tl.static_range(ROWS * MICS):
+        total += (tl.zeros((BLOCK,), tl.float32),)
+    for t in range(first, tl.minimum(first + span, tl.load(lengths + b).to(tl.int32))):
+        at = b * frames + t
+        x = load_row(Z + at * MICS * bins + f, bins, f < bins, MICS)
+        added = ()
+        for r in tl.static_range(ROWS):
+            i = (r0 + r) % MICS
+            g = _weight(G, at * (rows // MICS) + (r0 + r) // MICS, f, bins, r0 + r < rows, POOLED)
+            y = scale(g, load(Z + (at * MICS + i) * bins + f, f < bins))
+            for j in tl.static_range(MICS):
+                turned = tl.where(j <= i, y[0], y[1]), tl.where(j <= i, y[1], -y[0])
+                added += (total[len(added)] + turned[0] * x[j][0] + turned[1] * x[j][1],)
+        total = added
+    for k in tl.static_range(ROWS * MICS):
+        target = sums + ((slot * rows + r0) * MICS + k) * bins + f
+        tl.store(target, total[k], (f < bins) & (r0 + k // MICS < rows))
+
+
+@kernel
 def energy(
     Z: Tensor, R: Tensor,
     lengths: Tensor, frames: Tensor, span: Tensor, bins: Tensor, rows: Tensor,

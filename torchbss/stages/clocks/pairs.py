@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._util.axes import indices, positions
+from ..._util.constants import kept
 from ..._util.fft import irfft
 from ...linalg import TINY, abs2, dot, unit
 from ...ops import fused
@@ -49,11 +50,16 @@ def in_step(wave: Tensor, lengths: Tensor, rate: float, frames: int) -> Tensor:
 
     It is a quick look: Γ, summed over so many frames from each half of an item, must agree.
     """
-    size, items = frame_length(SHORT, rate), torch.arange(len(wave), device=wave.device)[:, None]
+    size, items = frame_length(SHORT, rate), _column(len(wave), wave.device)
     chosen = wave.unfold(2, size, 1).transpose(1, 2)[items, _starts(lengths, size, 2 * frames)]
     window, _ = windows(STFT(size, size // 2), wave.dtype, wave.device)
     spectra = torch.fft.rfft(chosen * window)[..., _band(size, rate)]
     return _agreeing(spectra.unflatten(1, (2, frames)))
+
+
+@kept
+def _column(size: int, device: torch.device) -> Tensor:
+    return torch.arange(size, device=device)[:, None]
 
 
 @fused(lengths="")
