@@ -1,5 +1,6 @@
 """Work along one axis. `ops.fusion` gives each of these a form for its stand-ins."""
 
+from collections.abc import Sequence
 from functools import singledispatch
 from typing import Any
 
@@ -24,6 +25,14 @@ def window(values: Any, dim: int, start: int, size: int) -> Any:
     """Like `narrow`, with zeros where it reaches past either end."""
     after = [0, 0] * (~dim % values.ndim)
     return pad(values, [*after, -start, start + size - values.shape[dim]])
+
+
+@singledispatch
+def dense(weight: Any, parts: Sequence[Any]) -> Sequence[Any]:
+    """For each row of a small `weight`, (batch, row, part), its weighted sum of the parts."""
+    values = torch.stack([*parts], 1)
+    found = weight.expand(values.shape[0], -1, -1) @ values.flatten(2)
+    return found.unflatten(2, values.shape[2:]).unbind(1)
 
 
 @singledispatch

@@ -392,6 +392,13 @@ def _(values: Standin, dim: int, start: Any, size: Any) -> Standin:
     return values._each(nodes.window, values._axis(dim), str(start), str(size))
 
 
+@axes.dense.register
+def _(weight: Standin, parts: Sequence[Standin]) -> list[Any]:
+    """Spelt out, so that what lies between two such layers stays in registers."""
+    rows = (weight[:, k, :, *[None] * (parts[0].ndim - 1)] for k in range(weight.shape[1]))
+    return [reduce(operator.add, (row[:, k] * x for k, x in enumerate(parts))) for row in rows]
+
+
 @axes.ranked.register
 def _(values: Standin, dim: int, rank: Any) -> Standin:
     """A long axis is searched. On a short one, each value is compared with all."""

@@ -27,6 +27,7 @@ from .network import (
     Layers,
     Logits,
     SpeechNetwork,
+    joined,
 )
 
 SETTLED, AHEAD = 2, 2  # frames before and after the newest one, for which gains are given
@@ -62,7 +63,7 @@ class CausalNetwork(Layers):
         """Let the CPU's kernel take over, with a copy of the weights as they are now."""
         stacked = map(torch.stack, zip(*(block.parameters() for block in self.blocks), strict=True))
         blocks = torch.tensor(DILATIONS), *stacked
-        ends = _joined(self.context), _joined(self.shared), _joined(self.gain, self.filters)
+        ends = joined(self.context), joined(self.shared), joined(self.gain, self.filters)
         inputs = (
             torch.cat([self.frames.weight, self.means.weight], 1),
             self.frames.bias + self.means.bias,
@@ -134,7 +135,7 @@ class CausalNetwork(Layers):
         parity = parity.to(near.dtype).expand(batch, -1, 1, BANDS)
         seen = torch.cat([near, context[:, :, :CONTEXT], parity], 2).flatten(0, 1)
         hidden = _each_band(self.shared.weight, self.shared.bias, seen).relu_()
-        found = _each_band(*_joined(self.gain, self.filters), hidden).view(batch, frames, -1, BANDS)
+        found = _each_band(*joined(self.gain, self.filters), hidden).view(batch, frames, -1, BANDS)
         found[:, :, 0] += context[:, :, 0]
         found[:, :, 1:3] += context[:, :, CONTEXT:]
         return found, Past(logs, levels[:, -REACH:], steps, last)
@@ -173,11 +174,6 @@ class CausalBlock(nn.Module):
             mixed = mixed.addcmul(tap, h.narrow(1, SPAN // 2 + (k - 2) * self.dilation, count))
         gate, value = self.into(mixed).chunk(2, 2)
         return self.out_of(silu(gate) * value)
-
-
-def _joined(*layers: nn.Linear) -> tuple[Tensor, Tensor]:
-    """The weight and bias of one layer that has the outputs of all."""
-    return torch.cat([k.weight for k in layers]), torch.cat([k.bias for k in layers])
 
 
 def _each_band(weight: Tensor, bias: Tensor, values: Tensor) -> Tensor:

@@ -4,16 +4,16 @@ A trunk reads whole spectra, two frames at a time, and looks a second to either 
 network, shared by all bands, then joins what the trunk says to the detail of each band and frame.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from inspect import unwrap
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, layer_norm, silu
 
-from ..._util.axes import window
-from ..._util.cache import fitting
-from ..._util.eager import tracing
+from ..._util.axes import dense, window
+from ..._util.eager import tracked
 from ...linalg import inverse
 from ...ops import fused, valid
 from .bands import BANDS
@@ -82,33 +82,13 @@ class SpeechNetwork(Layers):
         h = layer_norm(h, [WIDTH])
 
         context = self.context(h).unflatten(2, (CONTEXT, BANDS)).transpose(1, 2)
-        context = context.index_select(2, torch.arange(frames, device=h.device) // 2)
-        near = [
-            padded[:, s, None, 4 + t :, 1 + f :][..., :frames, :BANDS] for s, t, f in NEIGHBOURS
-        ]
-        found = self._each_band([*near, context])
-        whole = (share @ h)[:, 0]
-        return Logits(
-            found[:, 0] + self.gain.bias + context[:, 0],
-            found[:, 1:] + self.filters.bias[:, None, None],
-            self.loading(whole).view(batch, 3, BANDS),
-            self.facts(whole),
-        )
-
-    def _each_band(self, inputs: list[Tensor]) -> Tensor:
-        """The shared network, on inputs (batch, any, frame, band), but for its last bias."""
-        like, heads = inputs[0], torch.cat([self.gain.weight, self.filters.weight])
-        first, last = (w.expand(like.shape[0], -1, -1) for w in (self.shared.weight, heads))
-
-        def run(parts: Sequence[Tensor]) -> Tensor:
-            hidden = (first @ torch.cat([*parts], 1).flatten(2)).add_(self.shared.bias[:, None])
-            return (last @ hidden.relu_()).unflatten(2, (-1, BANDS))
-
-        if not like.is_cpu or tracing():
-            return run(inputs)
-        frames = fitting(like, like.shape[0] * HIDDEN * BANDS * like.itemsize, least=16)
-        pieces = zip(*(part.split(frames, 2) for part in inputs), strict=True)
-        return torch.cat([*map(run, pieces)], 2)
+        context = context.repeat_interleave(2, 2)[:, :, :frames]
+        first, last = joined(self.shared), joined(self.gain, self.filters)
+        # The gradients of so many weights are better found by matrix products.
+        run = unwrap(_each_band) if tracked(*first, *last) else _each_band
+        found, whole = run(padded, context, *(p[None] for p in (*first, *last))), (share @ h)[:, 0]
+        loading = self.loading(whole).view(batch, 3, BANDS)
+        return Logits(found[:, 0], found[:, 1:], loading, self.facts(whole))
 
 
 class GatedBlock(nn.Module):
@@ -129,6 +109,41 @@ class GatedBlock(nn.Module):
         near = conv2d(image, self.taps[:, None, None], None, 1, reach, (1, self.dilation), WIDTH)
         gate, value = self.into(near[:, :, 0].mT.addcmul(self.mean, share @ h)).chunk(2, 2)
         return self.out_of(silu(gate) * value)
+
+
+def joined(*layers: nn.Linear) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one layer that has the outputs of all."""
+    if len(layers) == 1:
+        return layers[0].weight, layers[0].bias
+    return torch.cat([k.weight for k in layers]), torch.cat([k.bias for k in layers])
+
+
+@fused(
+    padded="3 padded_frame padded_freq",
+    context=f"{CONTEXT} frame freq",
+    first=f"{HIDDEN} {len(NEIGHBOURS) + CONTEXT}",
+    first_bias=f"{HIDDEN}",
+    last=f"5 {HIDDEN}",
+    last_bias="5",
+)
+def _each_band(
+    padded: Tensor,
+    context: Tensor,
+    first: Tensor,
+    first_bias: Tensor,
+    last: Tensor,
+    last_bias: Tensor,
+) -> Tensor:
+    """The shared network: the logit of the gain and then those of the filters."""
+
+    def layer(weight: Tensor, bias: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+        return [x + bias[:, k, None, None] for k, x in enumerate(dense(weight, inputs))]
+
+    frames, bands = context.shape[2:]
+    near = [padded[:, s].narrow(1, 4 + t, frames).narrow(2, 1 + f, bands) for s, t, f in NEIGHBOURS]
+    hidden = layer(first, first_bias, near + [context[:, k] for k in range(CONTEXT)])
+    gain, *filters = layer(last, last_bias, [x.clamp_min(0) for x in hidden])
+    return torch.stack([gain + context[:, 0], *filters], 1)
 
 
 @fused(power="3 frame freq", lengths="", mics="")
