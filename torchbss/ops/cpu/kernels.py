@@ -3,12 +3,14 @@
 import numpy as np
 
 from .jit import kernel, task
-from .layout import AHEAD, Array, aligned, gather, output, reach_of, to_tiles, weight
+from .layout import AHEAD, Array, aligned, gather, look_ahead, output, reach_of, to_tiles, weight
 from .simd import (
     FRAMES,
     LANES,
     SIZE,
     accumulate,
+    accumulate_product,
+    add_product,
     broadcast,
     conj,
     fetch,
@@ -68,20 +70,23 @@ def _correlate(k: int, spans: Array, Y: Array, Z: Array, lower: bool, sums: Arra
         for run in range(first, end):
             for s in range(Y.shape[3]):
                 prefetch(Y, (b, run + AHEAD, block, s))
-                y = widen(load(Y, (b, run, block, s)))
-                for m in range(s if lower else Z.shape[3]):
-                    accumulate(sums, (k, block, s, m), y * conj(widen(load(Z, (b, run, block, m)))))
+                for m in range(
+                    s if lower else Z.shape[3]
+                ):  # There are too few registers to keep y.
+                    y, x = widen(load(Y, (b, run, block, s))), widen(load(Z, (b, run, block, m)))
+                    accumulate_product(sums, (k, block, s, m), y, conj(x))
                 if lower:
+                    y = widen(load(Y, (b, run, block, s)))
                     accumulate(sums, (k, block, s, s), real(y * conj(y)))
 
 
 @task
-def _covariances(k: int, lengths: Array, G: Array, Z: Array, out: Array) -> None:
-    """A task is one block of bins, whose sums then stay in the first cache."""
-    (b, block), sources, mics = divmod(k, Z.shape[2]), G.shape[2], Z.shape[3]
+def _weighted_sums(sources: int, length: int, G: Array, Z: Array, b: int, block: int) -> Array:
+    """Up to the diagonal, (mic, mic, source, 2, LANES)."""
+    mics = Z.shape[3]
     sums = aligned((mics, mics, sources, 2, LANES), np.float32)
     weights = aligned((sources, FRAMES, LANES), np.float32)
-    for run in range(-(-lengths[b] // FRAMES)):
+    for run in range(-(-length // FRAMES)):
         for s in range(sources):
             store(weights, (s,), weight(G, b, run, block, s))
             for t in range(FRAMES * (G.shape[3] > 1)):
@@ -90,16 +95,27 @@ def _covariances(k: int, lengths: Array, G: Array, Z: Array, out: Array) -> None
             prefetch(Z, (b, run + AHEAD, block, i))
             x = load(Z, (b, run, block, i))
             for s in range(sources):
-                accumulate(sums, (i, i, s), load(weights, (s,)) * real(x * conj(x)))
+                accumulate_product(sums, (i, i, s), load(weights, (s,)), real(x * conj(x)))
             if sources == 1:  # Weighing x first saves a third of the work.
                 x = load(weights, (0,)) * x
                 for j in range(i):
-                    accumulate(sums, (i, j, 0), x * conj(load(Z, (b, run, block, j))))
+                    accumulate_product(sums, (i, j, 0), x, conj(load(Z, (b, run, block, j))))
                 continue
-            for j in range(i):
-                product = x * conj(load(Z, (b, run, block, j)))
+            for j in range(i):  # There are too few registers to keep x.
+                product = load(Z, (b, run, block, i)) * conj(load(Z, (b, run, block, j)))
                 for s in range(sources):
-                    accumulate(sums, (i, j, s), load(weights, (s,)) * product)
+                    accumulate_product(sums, (i, j, s), load(weights, (s,)), product)
+    return sums
+
+
+@task
+def _covariances(k: int, lengths: Array, G: Array, Z: Array, out: Array) -> None:
+    """A task is one block of bins, whose sums then stay in the first cache."""
+    (b, block), sources, mics = divmod(k, Z.shape[2]), G.shape[2], Z.shape[3]
+    if sources == 2:  # The usual number gets code of its own, without loops over them.
+        sums = _weighted_sums(2, lengths[b], G, Z, b, block)
+    else:
+        sums = _weighted_sums(sources, lengths[b], G, Z, b, block)
     for f in range(min(LANES, out.shape[1] - block * LANES)):
         for s, i, j in np.ndindex(sources, mics, mics):
             entry = sums[i, j, s, 0, f] if j <= i else -sums[j, i, s, 1, f]
@@ -125,6 +141,7 @@ def _project(k: int, spans: Array, W: Array, reach: Array, Z: Array, add: bool, 
     outputs = aligned((W.shape[2], 2, FRAMES, LANES), np.float32)  # Y may be Z
     for run in range(first, end):
         for block in range(Z.shape[2]):
+            look_ahead(Z, b, run, block + AHEAD)
             for s in range(W.shape[2]):
                 store(outputs, (s,), output(W, Z, b, run, block, s, reach[s, 0], reach[s, 1]))
             for s in range(W.shape[2]):
@@ -140,17 +157,20 @@ def _power(k: int, spans: Array, W: Array, Q: Array, reach: Array, Z: Array, R: 
         for s in range(rows):
             store(sums, (s,), real(zeros()))
         for block in range(Z.shape[2]):
+            look_ahead(Z, b, run, block + AHEAD)
             for s in range(rows):
                 y = output(W, Z, b, run, block, s, reach[s, 0], reach[s, 1])
                 q = y
                 if not same:  # `output`, but a call in a branch would count references here.
                     q = zeros()
                     for m in range(Z.shape[3]):
-                        q += broadcast(Q, (b, block, s, m)) * load(Z, (b, run, block, m))
+                        q = add_product(
+                            q, broadcast(Q, (b, block, s, m)), load(Z, (b, run, block, m))
+                        )
                 if R.shape[3] > 1:
                     put(R, (b, run * FRAMES, s, block * LANES), real(y * conj(q)))
                 else:
-                    store(sums, (s,), load(sums, (s,)) + real(y * conj(q)))
+                    store(sums, (s,), add_product(load(sums, (s,)), y, conj(q)))
         for s in range(rows * (R.shape[3] == 1)):
             put(R, (b, run * FRAMES, s, 0), pooled(load(sums, (s,))))
 
@@ -160,10 +180,12 @@ def _moment(k: int, spans: Array, W: Array, G: Array, Z: Array, sums: Array) -> 
     (b, first, end), mics = spans[k], Z.shape[3]
     for run in range(first, end):
         for block in range(Z.shape[2]):
+            look_ahead(Z, b, run, block + AHEAD)
             for s in range(W.shape[2]):
                 score = weight(G, b, run, block, s) * output(W, Z, b, run, block, s, 0, mics)
                 for m in range(mics):
-                    accumulate(sums, (k, block, s, m), score * conj(load(Z, (b, run, block, m))))
+                    x = load(Z, (b, run, block, m))
+                    accumulate_product(sums, (k, block, s, m), score, conj(x))
 
 
 @task
@@ -172,6 +194,7 @@ def _spread(k: int, spans: Array, A: Array, G: Array, W: Array, Z: Array, total:
     scores = aligned((W.shape[2], 2, FRAMES, LANES), np.float32)
     for run in range(first, end):
         for block in range(Z.shape[2]):
+            look_ahead(Z, b, run, block + AHEAD)
             for s in range(W.shape[2]):
                 y = output(W, Z, b, run, block, s, 0, mics)
                 store(scores, (s,), weight(G, b, run, block, s) * y)
@@ -179,7 +202,7 @@ def _spread(k: int, spans: Array, A: Array, G: Array, W: Array, Z: Array, total:
                 prefetch(total, (b, run, block + AHEAD, m))
                 x = load(total, (b, run, block, m))
                 for s in range(W.shape[2]):
-                    x += conj(broadcast(A, (b, block, s, m))) * load(scores, (s,))
+                    x = add_product(x, conj(broadcast(A, (b, block, s, m))), load(scores, (s,)))
                 store(total, (b, run, block, m), x)
 
 
@@ -192,12 +215,12 @@ def _forms(k: int, spans: Array, H: Array, Z: Array, R: Array) -> None:
         for run in range(first, end):
             for i in range(mics):
                 prefetch(Z, (b, run + AHEAD, block, i))
-                x = conj(load(Z, (b, run, block, i)))
                 for j in range(i + 1):
-                    product = (x if i == j else x + x) * load(Z, (b, run, block, j))
+                    product = conj(load(Z, (b, run, block, i))) * load(Z, (b, run, block, j))
                     for s in range(H.shape[2]):
-                        term = real(broadcast(H, (b, block, s, i * mics + j)) * product)
-                        store(totals, (s,), load(totals, (s,)) + term)
+                        h = broadcast(H, (b, block, s, i * mics + j))
+                        h = h if i == j else h + h
+                        store(totals, (s,), add_product(load(totals, (s,)), h, product))
             for s in range(H.shape[2]):
                 total, index = load(totals, (s,)), (b, run * FRAMES, s, block * LANES * per_bin)
                 put(R, index, total if per_bin else fetch(R, index) + pooled(total))
@@ -220,11 +243,14 @@ def _spread_forms(
                 for j in range(reach[i, 0], i + 1):
                     h = zeros()
                     for s in range(rows):
-                        h += load(weights, (s,)) * broadcast(H, (b, block, s, i * mics + j))
+                        entry = broadcast(H, (b, block, s, i * mics + j))
+                        h = add_product(h, load(weights, (s,)), entry)
                     row, column = (b, run, block, i), (b, run, block, j)
-                    store(total, row, load(total, row) + h * load(Z, column))
+                    store(total, row, add_product(load(total, row), h, load(Z, column)))
                     if j < i:
-                        store(total, column, load(total, column) + conj(h) * load(Z, row))
+                        store(
+                            total, column, add_product(load(total, column), conj(h), load(Z, row))
+                        )
 
 
 @kernel

@@ -19,6 +19,7 @@ from .jit import inline, task
 from .simd import (
     FRAMES,
     LANES,
+    add_product,
     broadcast,
     fetch,
     first_bin,
@@ -92,13 +93,18 @@ def reach_of(W: Array) -> Array:
 
 
 @inline
+def look_ahead(Z: Array, b: int, run: int, block: int) -> None:
+    """Ask for every channel of a tile that is needed soon."""
+    for m in range(Z.shape[3]):
+        prefetch(Z, (b, run, block, m))
+
+
+@inline
 def output(W: Array, Z: Array, b: int, run: int, block: int, s: int, first: int, end: int) -> Array:
     """One tile of y = W x, for row s and some of its columns."""
     y = zeros()
     for m in range(first, end):
-        if s == 0:
-            prefetch(Z, (b, run, block + AHEAD, m))
-        y += broadcast(W, (b, block, s, m)) * load(Z, (b, run, block, m))
+        y = add_product(y, broadcast(W, (b, block, s, m)), load(Z, (b, run, block, m)))
     return y
 
 

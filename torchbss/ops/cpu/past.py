@@ -8,16 +8,18 @@ import numpy as np
 
 from ..plain import ROUNDING
 from .jit import inline, kernel, task
-from .layout import Array, aligned, to_tiles, weight
+from .layout import Array, aligned, look_ahead, to_tiles, weight
 from .simd import (
     FRAMES,
     LANES,
     accumulate,
+    add_product,
     assemble,
     broadcast,
     conj,
     load,
     place,
+    prefetch,
     store,
     window,
     zeros,
@@ -51,7 +53,7 @@ def _dot(A: Array, i: int, start: int, B: Array, j: int, other: int, runs: int) 
     total = zeros()
     for k in range(runs):
         a, b = window(A, (i, 0, start + k * FRAMES)), window(B, (j, 0, other + k * FRAMES))
-        total += a * conj(b)
+        total = add_product(total, a, conj(b))
     return total
 
 
@@ -73,18 +75,32 @@ def _correlate(k: int, lengths: Array, lags: Array, Y: Array, Z: Array, out: Arr
 
 
 @task
+def _terms(W: Array, lags: Array, mics: int) -> tuple[Array, Array]:
+    """For each row of a block's filters: the column, microphone and lag of each entry that is not
+    zero, and their number. A prediction's filters start with the identity.
+    """
+    terms, counts = np.empty((*W.shape[:2], 3), np.int64), np.zeros(len(W), np.int64)
+    for s, n in np.ndindex(W.shape[:2]):
+        terms[s, counts[s]] = n, n % mics, lags[n // mics]
+        counts[s] += W[s, n].any()
+    return terms, counts
+
+
+@task
 def _project(k: int, lengths: Array, lags: Array, W: Array, Z: Array, Y: Array) -> None:
     (b, block), mics = divmod(k, Z.shape[2]), Z.shape[3]
     x, before = _planes(mics, lags)
+    terms, counts = _terms(W[b, block], lags, mics)
     for first in range(0, Z.shape[1], RUNS):
         _copy(Z, b, block, first - before, x)
         for s in range(W.shape[2]):
             for run in range(first, min(first + RUNS, Z.shape[1])):
+                prefetch(Z, (b, run + RUNS, block, s % mics))
+                prefetch(Y, (b, run + RUNS, block, s))
                 y, now = zeros(), (before + run - first) * FRAMES
-                for tap in range(len(lags)):
-                    for m in range(mics):
-                        w = broadcast(W, (b, block, s, tap * mics + m))
-                        y += w * window(x, (m, 0, now - lags[tap]))
+                for n in range(counts[s]):
+                    w = broadcast(W, (b, block, s, terms[s, n, 0]))
+                    y = add_product(y, w, window(x, (terms[s, n, 1], 0, now - terms[s, n, 2])))
                 store(Y, (b, run, block, s), y)
     for t in range(lengths[b], Z.shape[1] * FRAMES):
         for s, part, f in np.ndindex(W.shape[2], 2, LANES):
@@ -114,6 +130,8 @@ def _covariance(length: int, lags: Array, G: Array, Z: Array, b: int, block: int
         for t, f in np.ndindex(max((first + runs) * FRAMES - length, 0), LANES):
             weights[runs - 1, FRAMES - 1 - t, f] = 0
         for i in range(len(sums)):
+            for k in range(i * RUNS // len(sums), (i + 1) * RUNS // len(sums)):
+                look_ahead(Z, b, first + RUNS + k, block)
             for row in range(2):
                 mic, start = channels[2 * i + row], starts[2 * i + row]
                 for k in range(runs):
@@ -125,7 +143,7 @@ def _covariance(length: int, lags: Array, G: Array, Z: Array, b: int, block: int
                 for t in range(runs * FRAMES):
                     top, bottom, left, right = (0, 0, t), (1, 0, t), (m, 0, s + t), (n, 0, r + t)
                     rows = assemble(weighted, (top, top, bottom, bottom))
-                    total += rows * conj(assemble(x, (left, right, left, right)))
+                    total = add_product(total, rows, conj(assemble(x, (left, right, left, right))))
                 store(sums, (i, j), total)
     for i in range(len(R)):
         for j in range(min(i + 1, size)):

@@ -3,11 +3,12 @@
 import numpy as np
 
 from .jit import inline, kernel, task
-from .layout import AHEAD, Array, aligned, gather, output, to_tiles
+from .layout import AHEAD, Array, aligned, gather, look_ahead, output, to_tiles
 from .simd import (
     FRAMES,
     LANES,
-    accumulate,
+    accumulate_product,
+    add_product,
     broadcast,
     conj,
     load,
@@ -44,17 +45,19 @@ def _power_law_moment(k: int, spans: Array, W: Array, coeffs: Array, Z: Array, s
         for s in range(sources):
             store(G, (s,), real(zeros()))
         for block in range(blocks):
+            look_ahead(Z, b, run, block + AHEAD)
             for s in range(sources):
                 y = output(W, Z, b, run, block, s, 0, mics)
                 store(Y, (block, s), y)
-                store(G, (s,), load(G, (s,)) + real(y * conj(y)))
+                store(G, (s,), add_product(load(G, (s,)), y, conj(y)))
         _weigh(by_frame, coeffs)
         for turn in range(blocks // 2, blocks // 2 + blocks):  # the most recently read half first
             block = turn if turn < blocks else turn - blocks
             for s in range(sources):
                 score = load(G, (s,)) * load(Y, (block, s))
                 for m in range(mics):
-                    accumulate(sums, (k, block, s, m), score * conj(load(Z, (b, run, block, m))))
+                    x = load(Z, (b, run, block, m))
+                    accumulate_product(sums, (k, block, s, m), score, conj(x))
 
 
 @task
@@ -71,14 +74,15 @@ def _power_law_adjoint(
     for run in range(first, end):
         for n, s in np.ndindex(3, sources):
             store(G, (n, s), real(zeros()))
-        for block, s in np.ndindex(blocks, sources):
-            y = output(W, Z, b, run, block, s, 0, mics)
-            store(Y, (block, s, 0), y)
-            q = output(Q, Z, b, run, block, s, 0, mics)
-            store(Y, (block, s, 1), q)
-            y = load(Y, (block, s, 0))
-            store(G, (2, s), load(G, (2, s)) + real(y * conj(y)))
-            store(G, (1, s), load(G, (1, s)) + real(y * conj(q)))
+        for block in range(blocks):
+            look_ahead(Z, b, run, block + AHEAD)
+            for s in range(sources):
+                y = output(W, Z, b, run, block, s, 0, mics)
+                store(Y, (block, s, 0), y)
+                store(G, (2, s), add_product(load(G, (2, s)), y, conj(y)))
+                q = output(Q, Z, b, run, block, s, 0, mics)
+                store(Y, (block, s, 1), q)
+                store(G, (1, s), add_product(load(G, (1, s)), load(Y, (block, s, 0)), conj(q)))
         for s in range(sources):
             store(G, (0, s), pooled(load(G, (2, s))))
             store(G, (1, s), pooled(load(G, (1, s))))
@@ -90,19 +94,19 @@ def _power_law_adjoint(
             by_frame[1, t, f] *= slope + slope
         for block in range(blocks):
             for s in range(sources):
-                p = load(G, (2, s)) * load(Y, (block, s, 1)) + load(G, (1, s)) * load(
-                    Y, (block, s, 0)
-                )
+                p = load(G, (2, s)) * load(Y, (block, s, 1))
+                p = add_product(p, load(G, (1, s)), load(Y, (block, s, 0)))
                 store(Y, (block, s, 1), p)
                 store(Y, (block, s, 0), load(G, (2, s)) * load(Y, (block, s, 0)))
                 for m in range(mics):
-                    accumulate(sums, (k, block, s, m), p * conj(load(Z, (b, run, block, m))))
+                    accumulate_product(sums, (k, block, s, m), p, conj(load(Z, (b, run, block, m))))
             for m in range(mics if total.size else 0):
                 prefetch(total, (b, run, block + AHEAD, m))
                 x = load(total, (b, run, block, m))
                 for s in range(sources):
-                    x += conj(broadcast(W, (b, block, s, m))) * load(Y, (block, s, 1))
-                    x += conj(broadcast(Q, (b, block, s, m))) * load(Y, (block, s, 0))
+                    w, q = broadcast(W, (b, block, s, m)), broadcast(Q, (b, block, s, m))
+                    x = add_product(x, conj(w), load(Y, (block, s, 1)))
+                    x = add_product(x, conj(q), load(Y, (block, s, 0)))
                 store(total, (b, run, block, m), x)
 
 

@@ -8,7 +8,7 @@ The functions below exist only inside compiled code and do not check bounds.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import binding, ir
@@ -54,6 +54,23 @@ class Code:
 
     def mul(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.builder.fmul(a, b, flags=FLAGS)
+
+    def fma(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        return self.call(
+            f"llvm.fmuladd.v{a.type.count}{a.type.element.intrinsic_name}", a.type, a, b, c
+        )
+
+    def terms(self, a: Parts, b: Parts) -> list[list[tuple[ir.Value, ir.Value]]]:
+        """For each part of the product a b, the pairs of factors that add up to it."""
+        if len(a) == 1:
+            return [[(a[0], part)] for part in b]
+        return [[(a[0], b[0]), (a[1], self.neg(b[1]))], [(a[0], b[1]), (a[1], b[0])]]
+
+    def sum_of(self, terms: Iterable[Parts], total: ir.Value = None) -> ir.Value:
+        """In this order. Given the freedom to change that, LLVM runs out of registers."""
+        for a, b in terms:
+            total = self.mul(a, b) if total is None else self.fma(a, b, total)
+        return total
 
     def neg(self, a: ir.Value) -> ir.Value:
         return self.builder.fneg(a, flags=FLAGS)
@@ -299,6 +316,33 @@ def accumulate(_: Any, array: types.Array, index: Index, tile: Tile) -> Any:
 
 
 @intrinsic
+def accumulate_product(_: Any, array: types.Array, index: Index, a: Tile, b: Tile) -> Any:
+    """`accumulate` of a · b, which is never held."""
+
+    def body(code: Code, sums: ir.Value, i: ir.Value, a: Parts, b: Parts) -> None:
+        pointers, terms = code.pointers(sums, i, LANES, len(b)), code.terms(a, b)
+        totals = [code.builder.load(pointer, align=4) for pointer in pointers]
+        for start in range(0, SIZE, LANES):  # One frame at a time needs the fewest registers.
+            at = range(start, start + LANES)
+            now = [[[code.pick(x, at) for x in term] for term in part] for part in terms]
+            totals = [*map(code.sum_of, now, totals)]
+        for pointer, total in zip(pointers, totals, strict=True):
+            code.builder.store(total, pointer, align=4)
+
+    return _lower(types.void, (array, index, a, b), body)
+
+
+@intrinsic
+def add_product(_: Any, total: Tile, a: Tile, b: Tile) -> Any:
+    """total + a · b."""
+
+    def body(code: Code, total: Parts, a: Parts, b: Parts) -> Parts:
+        return [*map(code.sum_of, code.terms(a, b), total)]
+
+    return _lower(total, (total, a, b), body)
+
+
+@intrinsic
 def conj(_: Any, tile: Tile) -> Any:
     return _lower(tile, (tile,), lambda code, z: [z[0], code.neg(z[1])])
 
@@ -321,13 +365,7 @@ def _add(_: Any, left: Tile, right: Tile) -> Any:
 
 @intrinsic
 def _mul(_: Any, left: Tile, right: Tile) -> Any:
-    def body(code: Code, a: Parts, b: Parts) -> Parts:
-        product = [code.mul(a[0], part) for part in b]
-        if len(a) == 1:
-            return product
-        return [*map(code.add, product, [code.mul(a[1], code.neg(b[1])), code.mul(a[1], b[0])])]
-
-    return _lower(right, (left, right), body)
+    return _lower(right, (left, right), lambda code, a, b: [*map(code.sum_of, code.terms(a, b))])
 
 
 @overload(operator.add, strict=False)
