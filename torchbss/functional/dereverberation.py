@@ -148,12 +148,17 @@ def _accurately(
         return results
     decline_graph()  # It would do every bin again.
     if unreadable(unsure):
-        bins = torch.arange(X.shape[1], device=X.device)
-    else:
-        bins = unsure.flatten(0, 2).any(0).nonzero()[:, 0]
-    again = solve(lengths, precise(X[:, bins]), *(g[:, bins] for g in weight))
+        again = solve(lengths, precise(X), *weight)
+        return [
+            torch.where(unsure, new.to(X.dtype), old)
+            for old, new in zip(results, again, strict=False)
+        ]
+    items, bins = unsure[:, 0, 0].nonzero().unbind(1)  # Each such bin becomes an item of its own.
+    again = solve(
+        lengths[items], precise(X[items, bins, None]), *(g[items, bins, None] for g in weight)
+    )
     return [
-        old.index_copy(3, bins, torch.where(unsure[..., bins], new.to(X.dtype), old[..., bins]))
+        old.movedim(3, 1).index_put((items, bins), new[..., 0].to(X.dtype)).movedim(1, 3)
         for old, new in zip(results, again, strict=False)
     ]
 
