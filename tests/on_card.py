@@ -268,9 +268,11 @@ def test_a_front_end_keeps_to_its_launches_and_waits(separator, mics, most):
 
 def test_a_chunk_of_a_stream_keeps_to_its_launches_and_never_waits():
     stream, state = StreamingFrontEnd(n_fft=64), None
-    for _ in range(3):
+    with Card():
+        chunks = torch.randn(3, 2, 3, 64).to(CUDA).unbind()
+    for chunk in chunks:
         with Card() as card, torch.no_grad():
-            state = stream(torch.randn(2, 3, 64).to(CUDA), state)[1]
+            state = stream(chunk, state)[1]
     assert card.launches.total() + card.kernels.total() <= 15
     assert not card.waits
 

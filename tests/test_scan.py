@@ -174,6 +174,21 @@ def test_a_tabled_stream(kind, from_tables):
     test_outputs_states_and_gradients("numba", 2, 37, 3, 2, 40, kind, from_tables)
 
 
+@pytest.mark.parametrize("tables", [False, True])
+def test_threads_share_a_stream_without_changing_a_bit(tables, request, monkeypatch):
+    if tables:
+        request.getfixturevalue("from_tables")
+    kernel, before, found = cpu._kernel, torch.get_num_threads(), []
+    monkeypatch.setattr(cpu, "_kernel", lambda plan: kernel(plan)._replace(parts=3))
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    X = mixture(2, 49, 2, 20, torch.cfloat).requires_grad_()
+    for threads in (1, 4, 7):
+        torch.set_num_threads(threads)
+        Y, state = OnlineAuxIVA()(X)
+        found.append([Y, *state.memory, *torch.autograd.grad(Y.abs().sum(), X)])
+    assert all(all(map(torch.equal, found[0], other)) for other in found[1:])
+
+
 def test_a_tabled_step_with_every_operation(from_tables):
     test_any_step("numba")
     assert len(from_tables) == 3

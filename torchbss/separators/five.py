@@ -74,11 +74,10 @@ class FIVE(Separator):
                 talker, power = frames.power(rows, pooled=True).split(1, 2)
             else:
                 talker, power = frames.power(v, False), frames.power(rows[:, :, 1:], pooled=True)
+            usual = power, frames.inverse_length, frames.bins
             if weighting.law is None:
-                given = weighting.weigh(talker), None, None
-            else:
-                given = talker, weighting.law[None], weighting.absence
-            return _both_weights(*given, power, frames.inverse_length, frames.bins)
+                return _both_weights(weighting.weigh(talker), None, None, *usual)
+            return _both_weights(talker, weighting.law[None], weighting.absence, *usual)
 
         def step(v: Tensor, memory: RuleState, _: Rate) -> tuple[Tensor, RuleState, None]:
             # Once both vary, talker and background can trade places. So without a cue, the talker

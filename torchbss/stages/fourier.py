@@ -125,7 +125,7 @@ _in_parts = fused(
 def _summed(segments: Tensor, window: Tensor, start: Tensor | None, parts: range) -> Tensor:
     """The oldest frame is added first, so rounding does not depend on where a stream is cut."""
     size = segments.shape[2] + parts[-1]
-    total = 0 if start is None else axes.window(start, 2, 0, size)
+    total: Any = 0 if start is None else axes.window(start, 2, 0, size)
     for k in reversed(parts):
         total = total + axes.window(segments[:, :, :, k] * window[:, None, None, k], 2, -k, size)
     return total

@@ -187,11 +187,12 @@ def analyse(
     if cue[0] is not None and presence is None:
         presence = presence_along(steering, frames, found.covariance, ~dropped)
     settings = balance, int(NARROW * X.shape[1]), mpdr, X.dtype
-    steering, start, *levels, rows = levelled_start(steering, selector, image, L, D, *settings)
+    begun = levelled_start(steering, selector, image, L, D, *settings)
+    steering, start, level, inverse_power, rows = begun
     white = frames.project(rows, last_use=True)
-    parts = steering, start, presence, selector, image, dropped, status
+    parts = level, inverse_power, steering, start, presence, selector, image, dropped, status
     asked = has_start or cue[0] is not None, cue, reference is not None or screen is None
-    return Mixture(X, aim, white, L, D, *levels, *parts, sample_rate, *asked)
+    return Mixture(X, aim, white, L, D, *parts, sample_rate, *asked)
 
 
 @fused(W="freq source mic", colour="freq mic mic")

@@ -19,7 +19,7 @@ Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _link() -> bool:
     """Make the OpenMP entry points that torch uses known to LLVM; say whether it has them."""
     found = True
-    for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"):
+    for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "sched_yield"):
         address = ctypes.cast(getattr(_TORCH, name, 0), ctypes.c_void_p).value
         binding.add_symbol(f"torchbss_{name}", address or 1)  # with one thread it is never called
         found = found and address is not None

@@ -1,4 +1,4 @@
-"""Programs on the CPU, compiled by Numba's LLVM. Threads take whole streams, or groups of bins."""
+"""Programs on the CPU, compiled by Numba's LLVM. Threads take streams, or parts of their bins."""
 
 import ctypes
 import platform
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from ..cpu import machine, openmp
-from .layout import row_length
+from .layout import ALIGNMENT, row_length
 from .plan import Plan
 from .tabled import tabled
+from .team import BUFFERS, ROUTINES, SHARE
 from .unrolled import Unrolled
 
 UNROLLED = 25_000  # operations; LLVM takes too long over more, so they are read from a table
+GRAIN = 120_000  # operations times bins: the least that a thread does between two meetings
 
 # What a dead microphone leaves in a running mean decays to subnormal numbers, which are slow.
 FLUSH_SUBNORMALS = """
@@ -31,16 +33,33 @@ FLUSH_SUBNORMALS = """
   store i32 %before, ptr %modes
   call void @llvm.x86.sse.ldmxcsr(ptr %modes)
 """  # fmt: skip
+HEADER = struct.Struct("qqq")  # of stored code: the scratch space, the parts and its own length
 
 # Every job starts with these, after a counter of the work that has been taken.
 FIELDS = None, "count", "table", "scratches"
-NUMBERS = "count", "frames", "step"  # The other fields are addresses.
+NUMBERS = "count", "frames", "asked", "step"  # The other fields are addresses.
 
-# Then come frames, states, inputs and outputs.
+# Then come frames, states, inputs, outputs, the parts that are asked for, and the teams' counters.
+# A team waits for all its parts, so there are none unless OpenMP gave each a thread.
 STREAMS = """
+  %present = call i32 @torchbss_omp_get_num_threads()
+  %threads = zext i32 %present to i64
+  %needed = mul i64 %count, %asked
+  %enough = icmp sge i64 %threads, %needed
+  %parts = select i1 %enough, i64 %asked, i64 1
   br label %take
 take:
-  %b = atomicrmw add ptr %job, i64 1 monotonic
+  %task = atomicrmw add ptr %job, i64 1 monotonic
+  %b = udiv i64 %task, %parts
+  %part = urem i64 %task, %parts
+  %low = mul i64 %part, {lines}
+  %high = add i64 %low, {lines}
+  %first_line = udiv i64 %low, %parts
+  %end_line = udiv i64 %high, %parts
+  %first_bin = mul i64 %first_line, {line}
+  %past = mul i64 %end_line, {line}
+  %end_bin = call i64 @llvm.smin(i64 %past, i64 {bins})
+  %gate = getelementptr [{line} x i64], ptr %gates, i64 %b
   %start = mul i64 %b, %frames
   %any = icmp slt i64 %b, %count
   br i1 %any, label %step, label %done
@@ -52,8 +71,11 @@ step:
   %state = getelementptr [{state} x float], ptr %states, i64 %b
   %input = getelementptr [{input} x float], ptr %inputs, i64 %t
   %output = getelementptr [{output} x float], ptr %outputs, i64 %t
-  %scratch = getelementptr [{scratch} x float], ptr %scratches, i64 %b
-  call void @frame(ptr %state, ptr %input, ptr %output, ptr %scratch, ptr %table)
+  %scratch = getelementptr [{scratch} x float], ptr %scratches, i64 %task
+  %leader = mul i64 %b, %parts
+  %room = getelementptr [{scratch} x float], ptr %scratches, i64 %leader
+  %board = getelementptr [{own} x float], ptr %room, i64 1
+  call void @frame({buffers}, ptr %table, {share})
   %more = icmp sgt i64 %left, 0
   br i1 %more, label %step, label %take
 """
@@ -74,7 +96,10 @@ take:
 step:
   %bins = call i64 @llvm.smin(i64 %left, i64 {group})
 {before}
-  call void @frame(ptr null, ptr %rows, ptr %output, ptr %scratch, ptr %table)
+  call void @frame(
+    ptr null, ptr %rows, ptr %output, ptr %scratch, ptr null, ptr %table,
+    i64 0, i64 {group}, ptr null, i64 1
+  )
 {after}
   br label %take
 """
@@ -115,7 +140,8 @@ done:
 
 class Compiled(NamedTuple):
     work: Callable
-    scratch: int  # floats per stream or thread
+    scratch: int  # floats per task or thread
+    parts: int  # the most threads that a stream is worth
     table: ctypes.Array
 
     def start(self, count: int, tasks: int, rooms: int, *fields: int) -> None:
@@ -131,7 +157,12 @@ def fits(plan: Plan, device: torch.device) -> bool:
 def run(plan: Plan, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
     """All three are contiguous. The state is updated in place."""
     (streams, frames), buffers = inputs.shape[:2], map(Tensor.data_ptr, (state, inputs, outputs))
-    _kernel(plan).start(streams, streams, streams, frames, *buffers)
+    kernel = _kernel(plan)
+    parts = max(min(openmp.count() // streams, kernel.parts), 1)
+    gates = (ctypes.c_int64 * (ALIGNMENT * streams * (parts > 1)))()
+    kernel.start(
+        streams, streams * parts, streams * parts, frames, *buffers, parts, ctypes.addressof(gates)
+    )
 
 
 def run_bins(plan: Plan, count: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -152,20 +183,38 @@ def _kernel(plan: Plan, *widths: int) -> Compiled:
         program, row = plan.program, row_length(plan.program.bins)
         code = Unrolled(program).code() if program.size <= UNROLLED else tabled(program)
         worker, scratch = (_bins if widths else _streams)(plan, row, code.scratch, widths)
-        native = machine.compiled(code.text + worker)
-        return struct.pack("qq", scratch, len(native)) + native + code.table
+        native = machine.compiled(code.text + worker + ROUTINES)
+        work = program.size * program.bins // len(program.sweeps)
+        parts = min(work // GRAIN, program.bins // ALIGNMENT)
+        return HEADER.pack(scratch, parts, len(native)) + native + code.table
 
     built = machine.cached(plan.name, build)
-    scratch, size = struct.unpack_from("qq", built)
-    work = openmp.Work(machine.loaded(built[16 : 16 + size], "work"))
-    return Compiled(work, scratch, ctypes.create_string_buffer(built[16 + size :]))
+    (scratch, parts, size), rest = HEADER.unpack_from(built), built[HEADER.size :]
+    work = openmp.Work(machine.loaded(rest[:size], "work"))
+    return Compiled(work, scratch, parts, ctypes.create_string_buffer(rest[size:]))
 
 
 def _streams(plan: Plan, row: int, scratch: int, _: Sequence[int]) -> tuple[str, int]:
-    sizes = {"state": plan.state, "input": plan.inputs, "output": plan.outputs, "scratch": scratch}
+    """The board lies after the scratch space of a team's first thread."""
+    own, scratch = scratch, scratch + len(plan.program.pools)
+    sizes = {
+        "own": own,
+        "state": plan.state,
+        "input": plan.inputs,
+        "output": plan.outputs,
+        "scratch": scratch,
+    }
     frame = "%left" if plan.program.backwards else "%so_far"
-    body = STREAMS.format(frame=frame, **{name: row * slots for name, slots in sizes.items()})
-    return _worker(body, "frames", "states", "inputs", "outputs"), scratch * row
+    bins, floats = plan.program.bins, {name: row * slots for name, slots in sizes.items()}
+    lines = {"line": ALIGNMENT, "lines": -(-bins // ALIGNMENT), "bins": bins}
+    body = STREAMS.format(
+        frame=frame,
+        buffers=", ".join(f"ptr %{name}" for name in BUFFERS),
+        share=SHARE,
+        **lines,
+        **floats,
+    )
+    return _worker(body, "frames", "states", "inputs", "outputs", "asked", "gates"), scratch * row
 
 
 def _bins(plan: Plan, row: int, scratch: int, widths: Sequence[int]) -> tuple[str, int]:

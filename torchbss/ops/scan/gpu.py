@@ -94,7 +94,7 @@ def run(plan: Plan, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
     # The interpreter runs one warp after the other, so there one must take all the bins.
     block = triton.next_power_of_2(program.bins) if warps.INTERPRETED else WARP
     (streams, frames), parts = inputs.shape[:2], triton.cdiv(program.bins, block)
-    board = state.new_zeros(1 + streams * 2 * _pools(program) * parts, dtype=torch.int64)
+    board = state.new_zeros(1 + streams * 2 * len(program.pools) * parts, dtype=torch.int64)
     tensors = state, inputs, outputs, board
     launch(
         _kernel(program),
@@ -108,17 +108,13 @@ def run(plan: Plan, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
     )
 
 
-def _pools(program: Program) -> int:
-    return sum(len(sweep.pools) for sweep in program.sweeps)
-
-
 @cache
 def _kernel(program: Program) -> Any:
     row = program.bins
     stores = (f"warps.store(state + {slot * row}, state{slot})" for slot in program.changed)
     source = KERNEL.format(
         bins=program.bins,
-        pools=_pools(program),
+        pools=len(program.pools),
         first="frames - 1" if program.backwards else 0,
         direction=-1 if program.backwards else 1,
         state=len(program.state) * row,
@@ -179,7 +175,7 @@ def _frame(program: Program, row: int) -> Iterator[str]:
         yield from (_statement(program, index) for index in sweep.nodes)
         if sweep.pools:
             terms = "".join(f"{_name(program.graph.operands(p)[0])}, " for p in sweep.pools)
-            place = f"inside, board, part, t, {posted}, {_pools(program)}, PARTS"
+            place = f"inside, board, part, t, {posted}, {len(program.pools)}, PARTS"
             yield f"sums = warps.pool(({terms}), {place})"
             yield from (f"v{p} = sums[{k}].broadcast_to(BLOCK)" for k, p in enumerate(sweep.pools))
             posted += len(sweep.pools)

@@ -72,6 +72,11 @@ class Program:
         return sum(len(sweep.nodes) for sweep in self.sweeps)
 
     @cached_property
+    def pools(self) -> dict[Value, int]:
+        """The sums over bins, each with its number."""
+        return {p: k for k, p in enumerate(p for sweep in self.sweeps for p in sweep.pools)}
+
+    @cached_property
     def most_held(self) -> int:
         """The most values that wait for a use at one time. Each needs a register."""
         order = [index for sweep in self.sweeps for index in (*sweep.nodes, *sweep.pools)]

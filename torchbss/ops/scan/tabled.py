@@ -1,7 +1,7 @@
 """One frame of a large `Program` as a table, and LLVM code that works through any such table.
 
 An entry is an operation on whole rows of bins: its kind, its target and its operands. A row is
-named by its slot, times 8, plus twice the number of its buffer, plus one if it is to be negated.
+named by its slot, times 16, plus twice the number of its buffer, plus one if it is to be negated.
 """
 
 from collections import Counter
@@ -13,9 +13,10 @@ from ..cpu.simd import LANES
 from .graph import Value
 from .layout import row_length
 from .program import Program
-from .unrolled import BUFFERS, OPERATIONS, Code, V
+from .team import BUFFERS, MEET, SHARE
+from .unrolled import OPERATIONS, Code, V
 
-STATE, INPUT, OUTPUT, SCRATCH = (2 * BUFFERS.index(name) for name in BUFFERS)
+STATE, INPUT, OUTPUT, SCRATCH, BOARD = (2 * BUFFERS.index(name) for name in BUFFERS)
 
 TERMS = 4  # products that one entry can add to a sum, which saves storing it in between
 
@@ -33,15 +34,15 @@ def _products(count: int) -> str:
 # What is done to each block of a row.
 BLOCKS = OPERATIONS | {f"products{n}": _products(n) for n in range(1, TERMS + 1)}
 BLOCKS["copy"] = "{y} = bitcast {V} {0} to {V}"
-# The others fill a row: with a number from the table, a row's first number, or its sum.
-KINDS = {kind: n for n, kind in enumerate([*BLOCKS, "constant", "spread", "pool", "end"])}
+# The next two fill a row: with a number from the table, or with a row's sum.
+KINDS = {kind: n for n, kind in enumerate([*BLOCKS, "constant", "pool", "meet", "end"])}
 
 Entry = tuple[str, Value, tuple[Value, ...]]
 
 
 def tabled(program: Program) -> Code:
     nodes, entries = program.graph.nodes, [*_entries(program)]
-    shared, rows = {*program.shared}, dict[Value, int]()
+    rows: dict[Value, int] = {}
     uses = Counter(abs(v) for _, _, operands in entries for v in operands)
     uses.update(map(abs, [*program.changed.values(), *program.outputs]))
     outputs: dict[Value, list[int]] = {}
@@ -53,30 +54,36 @@ def tabled(program: Program) -> Code:
         """A row that no one else is waiting for is free for the next result."""
         index = abs(value)
         uses[index] -= 1
-        if not uses[index] and rows[index] & 7 == SCRATCH:
+        if not uses[index] and rows[index] & 15 == SCRATCH:
             free.append(rows[index])
         return rows[index] + (value < 0)
 
     kept = {*map(abs, program.changed.values())}  # These are read while the state changes.
     for kind, index, operands in entries:
         sources = [*map(read, operands)]
+        if kind in ("post", "meet"):
+            place = [KINDS["copy"], 16 * program.pools[index] + BOARD] if sources else [KINDS[kind]]
+            table += *place, *sources
+            continue
         if kind in ("state", "input"):
-            sources = [8 * int(nodes[index][2]) + (STATE if kind == "state" else INPUT)]
-            kind = "spread" if index in shared else "copy" if index in kept else ""
+            sources = [16 * int(nodes[index][2]) + (STATE if kind == "state" else INPUT)]
+            kind = "copy" if index in kept else ""
+        elif kind == "pool":
+            sources = [16 * program.pools[index] + BOARD]
         elif kind == "constant":
             sources = [int(np.float32(nodes[index][2]).view(np.int32))]
         if kind:
             if not free:
-                free, slots = [8 * slots + SCRATCH], slots + 1
+                free, slots = [16 * slots + SCRATCH], slots + 1
             rows[index] = free.pop()
             table += KINDS[kind], rows[index], *sources
         else:
             rows[index] = sources[0]
         for slot in outputs.get(index, ()):
-            table += KINDS["copy"], 8 * slot + OUTPUT, read(program.outputs[slot])
+            table += KINDS["copy"], 16 * slot + OUTPUT, read(program.outputs[slot])
     for slot, value in program.changed.items():
-        table += KINDS["copy"], 8 * slot + STATE, read(value)
-    table.append(KINDS["end"])
+        table += KINDS["copy"], 16 * slot + STATE, read(value)
+    table += KINDS["meet"], KINDS["end"]
     return Code("\n".join(_reader(program.bins)), slots, np.array(table, np.int32).tobytes())
 
 
@@ -113,7 +120,11 @@ def _entries(program: Program) -> Iterator[Entry]:
                 operands += first if product > 0 else -first, second
                 entries[index] = f"products{len(operands) // 2}", operands
                 break
-    return ((kind, index, operands) for index, (kind, operands) in entries.items())
+    for own, pools in program.sweeps:
+        yield from ((entries[i][0], i, entries[i][1]) for i in own if i in entries)
+        yield from (("post", p, nodes[p][1]) for p in pools)
+        yield from [("meet", 0, ())] * bool(pools)
+        yield from (("pool", p, ()) for p in pools)
 
 
 def _reader(bins: int) -> Iterator[str]:
@@ -132,35 +143,32 @@ def _reader(bins: int) -> Iterator[str]:
         for k in range(operands + 1):
             x = f"%{kind}.{k}"
             yield f"{x}.field = getelementptr i32, ptr %entry, i64 {k + 1}"
-            yield f"{x}.name = load i32, ptr {x}.field\n{x}.buffer = and i32 {x}.name, 6"
+            yield f"{x}.name = load i32, ptr {x}.field\n{x}.buffer = and i32 {x}.name, 14"
             yield f"{x}.where = getelementptr i32, ptr %bases, i32 {x}.buffer"
-            yield f"{x}.base = load ptr, ptr {x}.where\n{x}.slot = lshr i32 {x}.name, 3"
+            yield f"{x}.base = load ptr, ptr {x}.where\n{x}.slot = lshr i32 {x}.name, 4"
             yield f"{x}.row = getelementptr [{row} x float], ptr {x}.base, i32 {x}.slot"
             yield f"{x}.negative = shl i32 {x}.name, 31"
             yield from everywhere(f"{x}.sign", f"{x}.negative", "i32")
 
-    def over_row(label: str, before: str, after: str, *body: str, phi: str = "") -> Iterator[str]:
-        yield f"br label %{label}\n{label}:"
-        yield f"%{label}.f = phi i32 [0, %{before}], [%{label}.next, %{label}]\n{phi}"
-        yield from body
-        yield f"%{label}.next = add i32 %{label}.f, {LANES}"
-        yield f"%{label}.more = icmp slt i32 %{label}.next, {bins}"
-        yield f"br i1 %{label}.more, label %{label}, label %{after}"
-
-    def load(x: str, label: str) -> str:
-        return f"""{x}.at = getelementptr float, ptr {x}.row, i32 %{label}.f
+    def load(x: str, kind: str) -> str:
+        return f"""{x}.at = getelementptr float, ptr {x}.row, i64 %{kind}.f
             {x}.raw = load {whole}, ptr {x}.at, align 4
             {x}.signed = xor {whole} {x}.raw, {x}.sign
             {x} = bitcast {whole} {x}.signed to {V}"""
 
-    def fill(kind: str, before: str, *body: str) -> Iterator[str]:
+    def fill(kind: str, *body: str) -> Iterator[str]:
         """The target gets %KIND.y, block by block."""
-        at = f"%{kind}.at = getelementptr float, ptr %{kind}.0.row, i32 %{kind}.fill.f"
-        store = f"store {V} %{kind}.y, ptr %{kind}.at, align 4"
-        return over_row(f"{kind}.fill", before, "read", *body, at, store)
+        yield f"br label %{kind}.fill\n{kind}.fill:"
+        yield f"%{kind}.f = phi i64 [%first_bin, %{kind}], [%{kind}.next, %{kind}.fill]"
+        yield from body
+        yield f"%{kind}.at = getelementptr float, ptr %{kind}.0.row, i64 %{kind}.f"
+        yield f"store {V} %{kind}.y, ptr %{kind}.at, align 4"
+        yield f"%{kind}.next = add i64 %{kind}.f, {LANES}"
+        yield f"%{kind}.more = icmp slt i64 %{kind}.next, %end_bin"
+        yield f"br i1 %{kind}.more, label %{kind}.fill, label %read"
 
-    yield f"define internal void @frame({buffers}, ptr %table) noinline {{"
-    yield "%bases = alloca [4 x ptr]\n%place = alloca ptr\nstore ptr %table, ptr %place"
+    yield f"define internal void @frame({buffers}, ptr %table, {SHARE}) noinline {{"
+    yield "%bases = alloca [5 x ptr]\n%place = alloca ptr\nstore ptr %table, ptr %place"
     for k, name in enumerate(BUFFERS):
         yield f"%base.{name} = getelementptr ptr, ptr %bases, i64 {k}"
         yield f"store ptr %{name}, ptr %base.{name}"
@@ -172,23 +180,16 @@ def _reader(bins: int) -> Iterator[str]:
         operands = [f"%{kind}.{k + 1}" for k in range(2 * TERMS + 1) if f"{{{k}}}" in text]
         result = text.format(*operands, y=f"%{kind}.y", V=V, n=LANES)
         yield from decode(kind, len(operands))
-        yield from fill(kind, kind, *(load(x, f"{kind}.fill") for x in operands), result)
+        yield from fill(kind, *(load(x, kind) for x in operands), result)
 
-    for kind, source in (("constant", "field"), ("spread", "row")):
-        yield from decode(kind, 1)
-        yield f"%{kind}.number = load float, ptr %{kind}.1.{source}"
-        yield from everywhere(f"%{kind}.y", f"%{kind}.number", "float")
-        yield from fill(kind, kind)
+    yield from decode("constant", 1)
+    yield "%number = load float, ptr %constant.1.field"
+    yield from everywhere("%constant.y", "%number", "float")
+    yield from fill("constant")
 
     yield from decode("pool", 1)
-    yield from over_row(
-        *("adding", "pool", "added", load("%pool.1", "adding")),
-        f"%inside = call <{LANES} x i1> @llvm.get.active.lane.mask(i32 %adding.f, i32 {bins})",
-        f"%sum.0 = fadd {V} %sum, %pool.1",
-        f"%sum.1 = select <{LANES} x i1> %inside, {V} %sum.0, {V} %sum",
-        phi=f"%sum = phi {V} [zeroinitializer, %pool], [%sum.1, %adding]",
-    )
-    yield f"added:\n%total = call reassoc float @llvm.vector.reduce.fadd(float 0.0, {V} %sum.1)"
-    yield from everywhere("%pool.y", "%total", "float")
-    yield from fill("pool", "added")
-    yield "}"
+    yield f"%pool.y = call {V} @pool(ptr %pool.1.row, i32 {bins})"
+    yield from fill("pool")
+
+    yield from decode("meet", -1)
+    yield f"{MEET}\nbr label %read\n}}"

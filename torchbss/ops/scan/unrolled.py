@@ -9,8 +9,8 @@ from ..cpu.simd import LANES
 from .graph import Value
 from .layout import row_length
 from .program import Program, Sweep
+from .team import BUFFERS, MEET, SHARE
 
-BUFFERS = "state", "input", "output", "scratch"
 V = f"<{LANES} x float>"
 OPERATIONS = {
     "add": "{y} = fadd contract {V} {0}, {1}",
@@ -27,7 +27,7 @@ OPERATIONS = {
 
 
 class Code(NamedTuple):
-    text: str  # defines `frame`, a function of the buffers and the table
+    text: str  # defines `frame`, a function of the buffers, the table and a thread's `SHARE`
     scratch: int  # slots
     table: bytes
 
@@ -41,7 +41,7 @@ class Store(NamedTuple):
 class Unrolled:
     """Writes the function that does one frame: a loop over blocks of bins for each sweep.
 
-    What is the same in every bin is worked out before the loop, and kept in the first block.
+    What is the same in every bin is worked out before the loop, from the first block.
     """
 
     def __init__(self, program: Program) -> None:
@@ -50,8 +50,7 @@ class Unrolled:
         self.old = program.graph.arguments("state", len(program.state))
         results = [Store("state", *item) for item in program.changed.items()]
         results += [Store("output", *item) for item in enumerate(program.outputs)]
-        self.once = [r for r in results if r.buffer == "state" and self.old[r.slot] in self.uniform]
-        self.results = sorted({*results} - {*self.once})
+        self.results = sorted(results)
         # Values that a later sweep uses wait in the scratch buffer.
         self.handed_on: dict[Value, int] = {}
         for sweep in program.sweeps:
@@ -62,14 +61,15 @@ class Unrolled:
                     self.handed_on.setdefault(index, len(self.handed_on))
 
         self.names: dict[Value, str] = {}
-        self.offset = ""  # what makes a buffer's name that of the current block
-        buffers = ", ".join(f"ptr noalias %{name}" for name in BUFFERS)
-        self.lines = [f"define internal void @frame({buffers}, ptr %table) noinline {{\nbefore0:"]
+        self.offset = ".first"  # what makes a buffer's name that of the current block
+        buffers = ", ".join(f"ptr {'noalias' * (name != 'board')} %{name}" for name in BUFFERS)
+        self.lines = [f"define internal void @frame({buffers}, ptr %table, {SHARE}) noinline {{"]
+        self.lines.append("before0:")
+        self._point_to("%first_bin")
         for number, sweep in enumerate(program.sweeps):
             self._compute([index for index in sweep.nodes if index in self.uniform], [])
             self._loop(number, sweep)
-        self._compute([], self.once)
-        self.lines.append("ret void\n}")
+        self.lines += MEET, "ret void\n}"
 
     def code(self) -> Code:
         return Code("\n".join(self.lines), len(self.handed_on), b"")
@@ -77,26 +77,26 @@ class Unrolled:
     def _loop(self, n: int, sweep: Sweep) -> None:
         emit, bins, lasting = self.lines.append, self.program.bins, dict(self.names)
         emit(f"br label %sweep{n}\nsweep{n}:")
-        emit(f"%f{n} = phi i32 [0, %before{n}], [%next{n}, %sweep{n}]")
-        for p in sweep.pools:
-            emit(f"%sum{p} = phi {V} [zeroinitializer, %before{n}], [%sum{p}.1, %sweep{n}]")
-        for buffer in BUFFERS:
-            emit(f"%{buffer}{n} = getelementptr float, ptr %{buffer}, i32 %f{n}")
+        emit(f"%f{n} = phi i64 [%first_bin, %before{n}], [%next{n}, %sweep{n}]")
         self.offset = str(n)
+        self._point_to(f"%f{n}")
         varying = [index for index in sweep.nodes if index not in self.uniform]
-        self._compute(varying, [] if sweep.pools else self.results)
-        emit(f"%inside{n} = call <{LANES} x i1> @llvm.get.active.lane.mask(i32 %f{n}, i32 {bins})")
-        for p in sweep.pools:
-            emit(f"%sum{p}.0 = fadd {V} %sum{p}, {self._name(self.program.graph.operands(p)[0])}")
-            emit(f"%sum{p}.1 = select <{LANES} x i1> %inside{n}, {V} %sum{p}.0, {V} %sum{p}")
-        emit(f"%next{n} = add i32 %f{n}, {LANES}\n%more{n} = icmp slt i32 %next{n}, {bins}")
+        terms = [Store("board", self.program.pools[p], self.nodes[p][1][0]) for p in sweep.pools]
+        self._compute(varying, terms or self.results)
+        emit(f"%next{n} = add i64 %f{n}, {LANES}\n%more{n} = icmp slt i64 %next{n}, %end_bin")
         emit(f"br i1 %more{n}, label %sweep{n}, label %before{n + 1}\nbefore{n + 1}:")
         self.names, self.offset = lasting, ""
-        for p in sweep.pools:
-            emit(f"%v{p}.0 = call reassoc float @llvm.vector.reduce.fadd(float 0.0, {V} %sum{p}.1)")
-            emit(f"%v{p}.1 = insertelement {V} poison, float %v{p}.0, i32 0")
-            emit(f"%v{p} = shufflevector {V} %v{p}.1, {V} poison, <{LANES} x i32> zeroinitializer")
-            self.names[p] = f"%v{p}"
+        self.lines += [MEET] * bool(terms)
+        for p, term in zip(sweep.pools, terms, strict=True):
+            row = self._address(*term[:2])
+            self.names[p] = self._assign(f"call {V} @pool(ptr {row}, i32 {bins})")
+        self.offset = ".first"
+
+    def _point_to(self, first: str) -> None:
+        for name in BUFFERS:
+            self.lines.append(
+                f"%{name}{self.offset} = getelementptr float, ptr %{name}, i64 {first}"
+            )
 
     def _compute(self, indices: list[Value], results: list[Store]) -> None:
         """Each result is stored as soon as it is known, which frees its register."""

@@ -131,7 +131,8 @@ def noted(seen: Tensor, *events: Tensor) -> Tensor:
 @fused(seen="1 event 1")
 def status_of(seen: Tensor) -> Tensor:
     """Of what was `SEEN`."""
-    return sum(flag.where(seen[:, 0, k, 0] > 0) for k, flag in enumerate(SEEN)) ^ Status.SILENT
+    first, *others = (flag.where(seen[:, 0, k, 0] > 0) for k, flag in enumerate(SEEN))
+    return sum(others, first) ^ Status.SILENT
 
 
 def _masked(y: Tensor, levelled: Tensor, amount: Tensor) -> Tensor:
