@@ -82,7 +82,7 @@ class SpeechNetwork(Layers):
         h = layer_norm(h, [WIDTH])
 
         context = self.context(h).unflatten(2, (CONTEXT, BANDS)).transpose(1, 2)
-        context = context.repeat_interleave(2, 2)[:, :, :frames]
+        context = context.index_select(2, torch.arange(frames, device=h.device) // 2)
         first, last = joined(self.shared), joined(self.gain, self.filters)
         # The gradients of so many weights are better found by matrix products.
         run = unwrap(_each_band) if tracked(*first, *last) else _each_band
