@@ -54,6 +54,8 @@ def _covariances(
     launcher: Launcher, wants: Wants, dZ: Tensor | None, packed: Tensor, g: Tensor, Z: Tensor
 ) -> Gradients:
     H = _unfolded(packed)
+    if launcher.backend == "numba" and dZ is not None and wants[0] and g.shape[2] <= 2:
+        return (launcher.covariances_adjoint(H, g, Z, dZ) / 2,)  # It is slower for more rows.
     if dZ is not None:
         launcher.spread_forms(H, g, Z, dZ)
     return (launcher.forms(H / 2, g.shape[1] == 1, Z) if wants[0] else None,)

@@ -23,6 +23,7 @@ PASSES = {
     "correlate": "Tensor Y, Tensor Z) -> Tensor",
     "covariance": "Tensor Z) -> Tensor",
     "covariances": "Tensor weight, Tensor Z) -> Tensor",
+    "covariances_adjoint": "Tensor H, Tensor weight, Tensor Z, Tensor(a!) total) -> Tensor",
     "energy": "Tensor Z) -> Tensor",
     "project": "Tensor W, Tensor Z) -> Tensor",
     "project_": "Tensor W, Tensor(a!) Z) -> ()",

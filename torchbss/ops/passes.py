@@ -51,6 +51,10 @@ class Passes:
         """Σ weight x xᴴ for each row of weights, packed: (batch, freq, row, mic, mic)."""
         raise NotImplementedError
 
+    def covariances_adjoint(self, H: Tensor, weight: Tensor, Z: Tensor, total: Tensor) -> Tensor:
+        """`spread_forms`, and then `forms` with the shape of the weight, in one pass. CPU only."""
+        raise NotImplementedError
+
     def energy(self, Z: Tensor) -> Tensor:
         """|x|² summed over microphones, as one row."""
         raise NotImplementedError

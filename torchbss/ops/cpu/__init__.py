@@ -31,7 +31,7 @@ def _spans(lengths: tuple[int, ...], most: int) -> NDArray:
 
 def cholesky(*tensors: Tensor) -> None:
     """From floors (matrix, n) and C into L and D, each (matrix, n, n) and contiguous."""
-    factor.cholesky(*(tensor.detach().numpy() for tensor in tensors))
+    factor.cholesky(openmp.count(), *(tensor.detach().numpy() for tensor in tensors))
 
 
 class Kernels(Passes):
@@ -64,6 +64,12 @@ class Kernels(Passes):
         out = self._new(torch.float32, self.bins, weight.shape[2], mics, mics)
         self._launch(kernels.covariances, self.lengths, weight.transpose(1, 3), Z, out)
         return out
+
+    def covariances_adjoint(self, H: Tensor, weight: Tensor, Z: Tensor, total: Tensor) -> Tensor:
+        R = self._by_frame(torch.float32, weight.shape[2], weight.shape[1]).zero_()
+        given = H.flatten(2, 3), weight.transpose(1, 3), Z, total
+        self._sum(kernels.covariances_adjoint, *given, R.transpose(1, 3))
+        return R
 
     def energy(self, Z: Tensor) -> Tensor:
         R = self._by_frame(torch.float32, 1, self.bins)

@@ -253,6 +253,30 @@ def _spread_forms(
                         )
 
 
+@task
+def _covariances_adjoint(
+    k: int, spans: Array, H: Array, G: Array, Z: Array, total: Array, R: Array
+) -> None:
+    """H holds the rows of all the matrices. Each y = H x serves both results."""
+    (b, first, end), rows, mics = spans[k], G.shape[2], Z.shape[3]
+    held = aligned((2, rows, FRAMES, LANES), np.float32)  # the forms so far, and the weights
+    for run in range(first, end):
+        for block in range(Z.shape[2]):
+            look_ahead(Z, b, run, block + AHEAD)
+            look_ahead(total, b, run, block + AHEAD)
+            for s in range(rows):
+                store(held, (1, s), weight(G, b, run, block, s))
+                for i in range(mics):
+                    y, at = output(H, Z, b, run, block, s * mics + i, 0, mics), (b, run, block, i)
+                    store(held, (0, s), add_product(load(held, (0, s)), y, conj(load(Z, at))))
+                    store(total, at, add_product(load(total, at), load(held, (1, s)), y))
+                if R.shape[3] > 1 or block == Z.shape[2] - 1:
+                    forms = load(held, (0, s))
+                    index = b, run * FRAMES, s, block * LANES * (R.shape[3] > 1)
+                    put(R, index, forms if R.shape[3] > 1 else pooled(forms))
+                    store(held, (0, s), real(zeros()))
+
+
 @kernel
 def pack(threads: int, spans: Array, lengths: Array, X: Array, Z: Array) -> None:
     parallel_for(threads, len(spans), _pack, (spans, lengths, X, Z))
@@ -273,6 +297,13 @@ def correlate(threads: int, spans: Array, Y: Array, Z: Array, lower: bool, out: 
 @kernel
 def covariances(threads: int, lengths: Array, G: Array, Z: Array, out: Array) -> None:
     parallel_for(threads, len(Z) * Z.shape[2], _covariances, (lengths, G, Z, out))
+
+
+@kernel
+def covariances_adjoint(
+    threads: int, spans: Array, H: Array, G: Array, Z: Array, total: Array, R: Array
+) -> None:
+    parallel_for(threads, len(spans), _covariances_adjoint, (spans, to_tiles(H), G, Z, total, R))
 
 
 @kernel
