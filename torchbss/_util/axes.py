@@ -1,6 +1,5 @@
 """Work along one axis. `ops.fusion` gives each of these a form for its stand-ins."""
 
-from collections.abc import Sequence
 from functools import singledispatch
 from typing import Any
 
@@ -28,11 +27,15 @@ def window(values: Any, dim: int, start: int, size: int) -> Any:
 
 
 @singledispatch
-def dense(weight: Any, parts: Sequence[Any]) -> Sequence[Any]:
-    """For each row of a small `weight`, (batch, row, part), its weighted sum of the parts."""
-    values = torch.stack([*parts], 1)
-    found = weight.expand(values.shape[0], -1, -1) @ values.flatten(2)
-    return found.unflatten(2, values.shape[2:]).unbind(1)
+def perceptron(values: Any, *layers: tuple[Any, Any]) -> Any:
+    """Small layers with ReLU between them, along axis 1 of a `torch.stack`.
+
+    Each has a weight (1, output, input) and a bias (1, output).
+    """
+    x = values.flatten(2)
+    for k, (weight, bias) in enumerate(layers):
+        x = torch.baddbmm(bias[..., None], weight.expand(x.shape[0], -1, -1), x.relu_() if k else x)
+    return x.unflatten(2, values.shape[2:])
 
 
 @singledispatch

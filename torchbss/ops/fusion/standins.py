@@ -392,11 +392,20 @@ def _(values: Standin, dim: int, start: Any, size: Any) -> Standin:
     return values._each(nodes.window, values._axis(dim), str(start), str(size))
 
 
-@axes.dense.register
-def _(weight: Standin, parts: Sequence[Standin]) -> list[Any]:
-    """Spelt out, so that what lies between two such layers stays in registers."""
-    rows = (weight[:, k, :, *[None] * (parts[0].ndim - 1)] for k in range(weight.shape[1]))
-    return [reduce(operator.add, (row[:, k] * x for k, x in enumerate(parts))) for row in rows]
+@axes.perceptron.register
+def _(values: Standin, *layers: tuple[Standin, Standin]) -> Standin:
+    """Spelt out, so that what lies between the layers stays in registers."""
+    x, spread = values.pieces[1], [None] * (values.ndim - 1)
+    for k, (weight, bias) in enumerate(layers):
+        x = [part.clamp_min(0) for part in x] if k else x
+        x = [
+            sum(
+                (weight[:, row, n, *spread] * part for n, part in enumerate(x)),
+                bias[:, row, *spread],
+            )
+            for row in range(weight.shape[1])
+        ]
+    return _cat(x, 1)
 
 
 @axes.ranked.register

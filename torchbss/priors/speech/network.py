@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, layer_norm, silu
 
-from ..._util.axes import dense, window
+from ..._util.axes import perceptron, window
 from ..._util.eager import tracked
 from ...linalg import inverse
 from ...ops import fused, valid
+from ...ops.backends import for_loops
 from .bands import BANDS
 
 WIDTH, GATED, TAPS = 192, 256, 5
@@ -84,11 +85,12 @@ class SpeechNetwork(Layers):
         context = self.context(h).unflatten(2, (CONTEXT, BANDS)).transpose(1, 2)
         context = context.index_select(2, torch.arange(frames, device=h.device) // 2)
         first, last = joined(self.shared), joined(self.gain, self.filters)
-        # The gradients of so many weights are better found by matrix products.
-        run = unwrap(_each_band) if tracked(*first, *last) else _each_band
+        # A GPU has too few registers for so many weights, and their gradients are matrix products.
+        as_kernel = for_loops(h) == "numba" and not tracked(*first, *last)
+        run = _each_band if as_kernel else unwrap(_each_band)
         found, whole = run(padded, context, *(p[None] for p in (*first, *last))), (share @ h)[:, 0]
         loading = self.loading(whole).view(batch, 3, BANDS)
-        return Logits(found[:, 0], found[:, 1:], loading, self.facts(whole))
+        return Logits(found[:, 0] + context[:, 0], found[:, 1:], loading, self.facts(whole))
 
 
 class GatedBlock(nn.Module):
@@ -134,16 +136,11 @@ def _each_band(
     last: Tensor,
     last_bias: Tensor,
 ) -> Tensor:
-    """The shared network: the logit of the gain and then those of the filters."""
-
-    def layer(weight: Tensor, bias: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-        return [x + bias[:, k, None, None] for k, x in enumerate(dense(weight, inputs))]
-
+    """The shared network: its part in the logit of the gain, and then the filters' logits."""
     frames, bands = context.shape[2:]
     near = [padded[:, s].narrow(1, 4 + t, frames).narrow(2, 1 + f, bands) for s, t, f in NEIGHBOURS]
-    hidden = layer(first, first_bias, near + [context[:, k] for k in range(CONTEXT)])
-    gain, *filters = layer(last, last_bias, [x.clamp_min(0) for x in hidden])
-    return torch.stack([gain + context[:, 0], *filters], 1)
+    inputs = torch.stack([*near, *(context[:, k] for k in range(CONTEXT))], 1)
+    return perceptron(inputs, (first, first_bias), (last, last_bias))
 
 
 @fused(power="3 frame freq", lengths="", mics="")
