@@ -143,6 +143,7 @@ def test_every_operator_passes_opcheck(backend):
             OnlineNGIVA()(X)
     names = {operator.name().removeprefix("torchbss::") for operator in calls.seen}
     unused = {"power_law_adjoint", "project_", "regress", "project_past", "correlate_past"}
+    unused |= {"covariances_adjoint"}
     unused = unused if backend == "triton" else set()
     assert (
         names >= {*PASSES, "cholesky", "new_rows" if backend == "triton" else "each_bin"} - unused

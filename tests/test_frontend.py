@@ -7,6 +7,7 @@ from torchbss.cues import SPEED_OF_SOUND, Activity, Direction
 from torchbss.data.rooms import convolve, impulse_response
 from torchbss.data.scenes import TABLET, demo_scene
 from torchbss.metrics import snr_improvement
+from torchbss.stages import fourier
 
 
 def test_stft_is_torchs():
@@ -99,6 +100,20 @@ def test_transforms_in_pieces_and_their_adjoints(n_fft, hop, monkeypatch):
         assert torch.autograd.gradgradcheck(function, x, fast_mode=True)
 
 
+@pytest.mark.parametrize(("size", "hop"), [(16, 4), (16, 5), (2, 1), (8, 1), (80, 2)])
+def test_overlap_add_whole_and_resumed(size, hop):
+    segments, window = torch.randn(2, 3, 7, size), torch.rand(size)
+    expected = torch.zeros(2, 3, 6 * hop + size)
+    for t in range(7):
+        expected[..., t * hop : t * hop + size] += segments[:, :, t] * window
+    assert_close(fourier.overlap_add(segments, window, hop)[..., : 6 * hop + size], expected, 1e-6)
+    overlap, pieces = torch.zeros(2, 3, size - hop), []
+    for part in segments.split([1, 4, 2], 2):
+        done, overlap = fourier.resume(part, window, hop, overlap)
+        pieces.append(done)
+    assert_close(torch.cat([*pieces, overlap], 2), expected, 1e-6)
+
+
 def test_the_transforms_work_under_batching(monkeypatch):
     stft, waves = STFT(16, 4), torch.randn(3, 1, 2, 200)
 
@@ -108,6 +123,7 @@ def test_the_transforms_work_under_batching(monkeypatch):
     jacobian = torch.autograd.functional.jacobian
     assert_close(jacobian(spectrum, waves[0], vectorize=True), jacobian(spectrum, waves[0]), 1e-5)
     monkeypatch.setattr("torchbss._util.cache.CORE_BYTES", 16)
+    assert_close(jacobian(spectrum, waves[0], vectorize=True), jacobian(spectrum, waves[0]), 1e-5)
     assert_close(torch.vmap(stft)(waves)[:, 0], stft(waves[:, 0]), 1e-6)
     assert_close(torch.func.jacrev(spectrum)(waves[0]), jacobian(spectrum, waves[0]), 1e-5)
 

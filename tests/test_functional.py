@@ -11,6 +11,7 @@ from torchaudio.functional import mvdr_weights_souden, psd
 
 from torchbss import functional as F
 from torchbss import ops
+from torchbss.functional import dereverberation
 
 PRECISIONS = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.cdouble, 1e-4), (torch.cfloat, 2e-3)]
@@ -293,3 +294,15 @@ def test_a_block_longer_than_the_recording_takes_no_more_memory():
     assert_close(F.covariance(X, block=block)[:, 0], F.covariance(X), 1e-6)
     whole = F.apply_filters(F.Filters(W, (0, 1)), X)
     assert_close(F.apply_filters(F.Filters(W[:, None], (0, 1), block), X), whole, 1e-6)
+
+
+def test_wpe_solves_again_only_the_bins_that_hum(monkeypatch):
+    X, solve, shapes = torch.randn(3, 8, 2, 100, dtype=torch.cfloat), dereverberation._solve, []
+    for item, bin in ((0, 2), (2, 5)):
+        X[item, bin] += 1e3 * torch.randn(2, 1) * torch.exp(0.3j * torch.arange(100))
+    expected = F.wpe(X.cdouble(), [100, 90, 80])
+    monkeypatch.setattr(
+        dereverberation, "_solve", lambda *a: shapes.append(a[5].shape) or solve(*a)
+    )
+    assert_close(F.wpe(X, [100, 90, 80]), expected, 1e-3)
+    assert shapes == [(3, 8, 2, 100), (2, 1, 2, 100)]

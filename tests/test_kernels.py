@@ -102,6 +102,13 @@ def test_pass_and_its_gradients(backend, bins, mics, sources, lengths, name):
         assert_close(got, wanted, 1e-4)
 
 
+@needs_triton
+@pytest.mark.parametrize("name", ["covariances", "pooled covariances"])
+def test_covariances_too_large_for_a_thread(name):
+    """A program's rows then belong to two matrices."""
+    test_pass_and_its_gradients("triton", 3, 13, 2, [2], name)
+
+
 @pytest.mark.parametrize("size", [1, 3, 9])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_factors_and_their_gradient(backend, size):

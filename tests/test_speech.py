@@ -232,6 +232,16 @@ def test_bands_keep_a_flat_spectrum_flat(seed):
     assert_close(spread, torch.ones_like(spread), 1e-5)
 
 
+@pytest.mark.parametrize(("bins", "rate"), [(513, 16000), (129, 8000), (1537, 48000), (3, 500)])
+def test_bands_block_by_block(bins, rate, monkeypatch):
+    bands = bands_for(bins, rate, torch.ones(1))
+    power, gains = torch.rand(2, bins), torch.rand(2, BANDS)
+    whole = bands.pool(power), bands.spread(gains)
+    monkeypatch.setattr("torchbss.priors.speech.bands.MANY", 0)
+    assert_close(bands.pool(power), whole[0], 1e-6)
+    assert_close(bands.spread(gains), whole[1], 1e-6)
+
+
 def test_mistakes():
     for error, message, call in [
         (TypeError, "FIVE takes any other", lambda: SpeechExtractor(prior=priors.Laplace())),

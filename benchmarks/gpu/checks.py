@@ -194,6 +194,10 @@ def fused_functions(setup):
     with mock.patch.object(Fused, "__call__", checked), ops.backend(setup.backend), torch.no_grad():
         for separator in (None, FIVE(2), NGIVA(2), AuxIVA(1, prior=priors.LowRank())):
             FrontEnd(separator, rate, n_fft=setup.stft.n_fft)(wave, lengths)
+        FrontEnd(FIVE(1), rate, n_fft=setup.stft.n_fft)(
+            wave, lengths, Activity.of_segments([(0, 0.1)])
+        )
+        _live(StreamingFrontEnd(n_fft=setup.stft.n_fft), wave[:, :2], None)
     for name, error in errors.items():
         status = "ok" if error < MODULE_TOLERANCES[0] else "wrong"
         yield {"function": name, "status": status, "error": error}

@@ -148,18 +148,13 @@ def _accurately(
         return results
     decline_graph()  # It would do every bin again.
     if unreadable(unsure):
-        again = solve(lengths, precise(X), *weight)
-        return [
-            torch.where(unsure, new.to(X.dtype), old)
-            for old, new in zip(results, again, strict=False)
-        ]
+        pairs = zip(results, solve(lengths, precise(X), *weight), strict=False)
+        return [torch.where(unsure, new.to(X.dtype), old) for old, new in pairs]
     items, bins = unsure[:, 0, 0].nonzero().unbind(1)  # Each such bin becomes an item of its own.
-    again = solve(
-        lengths[items], precise(X[items, bins, None]), *(g[items, bins, None] for g in weight)
-    )
+    x, *weights = (values[items, bins, None] for values in (X, *weight))
     return [
         old.movedim(3, 1).index_put((items, bins), new[..., 0].to(X.dtype)).movedim(1, 3)
-        for old, new in zip(results, again, strict=False)
+        for old, new in zip(results, solve(lengths[items], precise(x), *weights), strict=False)
     ]
 
 

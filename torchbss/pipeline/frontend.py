@@ -112,13 +112,7 @@ class FrontEnd(nn.Module):
         return fit._replace(output=fit.output.to(wave.dtype))
 
     def fit_aligned(
-        self,
-        signal: Tensor,
-        samples: Tensor,
-        cue: Cue | None,
-        whole: bool = False,
-        /,
-        **keywords: Any,
+        self, signal: Tensor, samples: Tensor, cue: Cue | None, whole: bool, /, **keywords: Any
     ) -> Fit:
         """The stages after `align`, for checked arguments and a cue that is on the frames.
 

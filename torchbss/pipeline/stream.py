@@ -100,10 +100,8 @@ class StreamingFrontEnd(nn.Module):
         )
         outputs: list[Tensor] = []
         for piece in signal.split(frames * self.stft.hop, 2):
-            before, (y, state) = state, self._advance(piece, state, None if outputs else cue)
-            state = (
-                state._replace(status=_joined(before.status, state.status)) if outputs else state
-            )
+            y, after = self._advance(piece, state, None if outputs else cue)
+            state = after._replace(status=_joined(state.status, after.status)) if outputs else after
             outputs.append(y)
         y = torch.cat(outputs, 2) if len(outputs) > 1 else y
         dtype = None if torch.compiler.is_exporting() else chunk.dtype

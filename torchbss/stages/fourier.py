@@ -47,13 +47,13 @@ def synthesise(Y: Tensor, window: Tensor, hop: int) -> Tensor:
 
 def overlap_add(segments: Tensor, window: Tensor, hop: int) -> Tensor:
     """The sum of windowed segments (batch, channel, frame, n_fft), each one hop after the last."""
-    return _call(_summed, hop, segments, window, None).flatten(2)
+    return _flat(_call(_summed, hop, segments, window, None))
 
 
 def resume(segments: Tensor, window: Tensor, hop: int, overlap: Tensor) -> tuple[Tensor, Tensor]:
     """`overlap_add` onto an `overlap`: a hop of samples for each segment, and the new overlap."""
     done, rest = _call(_resumed, hop, segments, window, overlap)
-    return done.flatten(2), rest.flatten(2)[..., : overlap.shape[2]]
+    return _flat(done), _flat(rest).narrow(2, 0, overlap.shape[2])
 
 
 def segments(Y: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def segments(Y: Tensor) -> Tensor:
 def in_hops(values: Tensor, hop: int) -> Tensor:
     """With the last axis as (hop, sample), filled up with zeros."""
     missing = -values.shape[-1] % hop
-    return (pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, hop))
+    return (pad(values, (0, missing)) if missing else values).view(*values.shape[:-1], -1, hop)
 
 
 def _analyse(window: Tensor, hop: int, wave: Tensor) -> Tensor:
@@ -92,14 +92,11 @@ def _synthesise(window: Tensor, hop: int, Y: Tensor, outer: float = 1) -> Tensor
 
     if (size := _piece(Y, window)) is None:
         return overlap_add(inverted(Y), window, hop)
-    overlap = window.new_zeros(len(Y), Y.shape[2], (len(window) - 1) // hop * hop)
-    shape = *overlap.shape[:2], Y.shape[3] * hop + overlap.shape[2]
-    total = empty(shape, window.dtype, window.device)
-    for k, part in enumerate(Y.split(size, 3)):
+    overlap, pieces = window.new_zeros(len(Y), Y.shape[2], (len(window) - 1) // hop * hop), []
+    for part in Y.split(size, 3):
         done, overlap = resume(inverted(part), window, hop, overlap)
-        total.narrow(2, k * size * hop, done.shape[2]).copy_(done)
-    total[..., Y.shape[3] * hop :] = overlap
-    return total
+        pieces.append(done)
+    return torch.cat([*pieces, overlap], 2)
 
 
 def _piece(X: Tensor, window: Tensor) -> int | None:
@@ -108,6 +105,11 @@ def _piece(X: Tensor, window: Tensor) -> int | None:
         return None
     size = fitting(X, X.shape[0] * X.shape[2] * window.nbytes, 8)
     return size if 2 * size < X.shape[3] else None
+
+
+def _flat(hops: Tensor) -> Tensor:
+    """Batched gradients have no rule for `flatten`."""
+    return hops.reshape(*hops.shape[:2], -1)
 
 
 def _call(function: Any, hop: int, segments: Tensor, window: Tensor, start: Tensor | None) -> Any:

@@ -42,8 +42,14 @@ NUMBERS = "count", "frames", "asked", "step"  # The other fields are addresses.
 # Then come frames, states, inputs, outputs, the parts that are asked for, and the teams' counters.
 # A team waits for all its parts, so there are none unless OpenMP gave each a thread.
 STREAMS = """
+  %wants = icmp sgt i64 %asked, 1
+  br i1 %wants, label %ask, label %begin
+ask:
   %present = call i32 @torchbss_omp_get_num_threads()
-  %threads = zext i32 %present to i64
+  br label %begin
+begin:
+  %known = phi i32 [0, %0], [%present, %ask]
+  %threads = zext i32 %known to i64
   %needed = mul i64 %count, %asked
   %enough = icmp sge i64 %threads, %needed
   %parts = select i1 %enough, i64 %asked, i64 1
@@ -160,9 +166,8 @@ def run(plan: Plan, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
     kernel = _kernel(plan)
     parts = max(min(openmp.count() // streams, kernel.parts), 1)
     gates = (ctypes.c_int64 * (ALIGNMENT * streams * (parts > 1)))()
-    kernel.start(
-        streams, streams * parts, streams * parts, frames, *buffers, parts, ctypes.addressof(gates)
-    )
+    tasks, team = streams * parts, (parts, ctypes.addressof(gates))
+    kernel.start(streams, tasks, tasks, frames, *buffers, *team)
 
 
 def run_bins(plan: Plan, count: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -196,24 +201,13 @@ def _kernel(plan: Plan, *widths: int) -> Compiled:
 
 def _streams(plan: Plan, row: int, scratch: int, _: Sequence[int]) -> tuple[str, int]:
     """The board lies after the scratch space of a team's first thread."""
-    own, scratch = scratch, scratch + len(plan.program.pools)
-    sizes = {
-        "own": own,
-        "state": plan.state,
-        "input": plan.inputs,
-        "output": plan.outputs,
-        "scratch": scratch,
-    }
+    own, scratch, bins = scratch, scratch + len(plan.program.pools), plan.program.bins
+    sizes = {"state": plan.state, "input": plan.inputs, "output": plan.outputs, "scratch": scratch}
+    fields = {name: row * slots for name, slots in (sizes | {"own": own}).items()}
+    fields |= {"bins": bins, "line": ALIGNMENT, "lines": -(-bins // ALIGNMENT)}
+    buffers = ", ".join(f"ptr %{name}" for name in BUFFERS)
     frame = "%left" if plan.program.backwards else "%so_far"
-    bins, floats = plan.program.bins, {name: row * slots for name, slots in sizes.items()}
-    lines = {"line": ALIGNMENT, "lines": -(-bins // ALIGNMENT), "bins": bins}
-    body = STREAMS.format(
-        frame=frame,
-        buffers=", ".join(f"ptr %{name}" for name in BUFFERS),
-        share=SHARE,
-        **lines,
-        **floats,
-    )
+    body = STREAMS.format(frame=frame, buffers=buffers, share=SHARE, **fields)
     return _worker(body, "frames", "states", "inputs", "outputs", "asked", "gates"), scratch * row
 
 

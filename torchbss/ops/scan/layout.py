@@ -75,9 +75,7 @@ class Layout:
         for values, field in zip(self._split(buffer), self.fields, strict=True):
             if not field.is_complex:
                 yield values
-            elif (
-                self.row == self.bins
-            ):  # Contiguous, so that `pack` need not copy it to flatten it.
+            elif self.row == self.bins:  # Contiguous, so that `pack` can flatten it as it is.
                 out = values.new_empty(values.shape[:-1], dtype=field.dtype)
                 yield torch.complex(*values.unbind(-1), out=out)
             else:
