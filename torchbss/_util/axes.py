@@ -28,9 +28,10 @@ def window(values: Any, dim: int, start: int, size: int) -> Any:
 
 @singledispatch
 def perceptron(values: Any, *layers: tuple[Any, Any]) -> Any:
-    """Small layers with ReLU between them, along axis 1 of a `torch.stack`.
+    """Small layers with ReLU between them, along axis 1.
 
-    Each has a weight (1, output, input) and a bias (1, output).
+    Each has a weight (1, output, input) and a bias (1, output). In a fused function, the values
+    must come straight from `torch.stack`.
     """
     x = values.flatten(2)
     for k, (weight, bias) in enumerate(layers):

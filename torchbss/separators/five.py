@@ -15,7 +15,7 @@ from ..ops import fused, power_law
 from ..priors import Gauss
 from ..rules import Rate, RuleState
 from ..stages.base import Choice
-from ..stages.mixture import Mixture
+from ..stages.mixture import Mixture, white_unit
 from .base import Separator
 from .csv import by_block
 from .loop import Iteration, repeated
@@ -98,7 +98,7 @@ class FIVE(Separator):
 def _units(
     start: Tensor, colour: Tensor, image: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    return unit(start @ colour).to(dtype), unit(image).to(dtype)
+    return white_unit(start, colour, dtype), unit(image).to(dtype)
 
 
 @fused(v="freq 1 mic", image="freq 1 mic")

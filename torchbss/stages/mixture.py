@@ -113,7 +113,7 @@ class Mixture:
         own.frames = frames = copy(self.frames)
         own.weighting = Weighting(prior, frames, absence, self.sample_rate)
         if self.aim.presence is not None and absence is not None:
-            first = _white_unit(self.start, self.colour, frames.dtype)
+            first = white_unit(self.start, self.colour, frames.dtype)
             V = frames.covariances(absence, self.inverse_power)
             each = [least_eigenvector(first, part) for part in V.split(1, 2)]
             v = torch.cat(each, 2) if len(each) > 1 else each[0]
@@ -196,7 +196,8 @@ def analyse(
 
 
 @fused(W="freq source mic", colour="freq mic mic")
-def _white_unit(W: Tensor, colour: Tensor, dtype: torch.dtype) -> Tensor:
+def white_unit(W: Tensor, colour: Tensor, dtype: torch.dtype) -> Tensor:
+    """Filters on the microphones as unit rows on D x."""
     return unit(W @ colour).to(dtype)
 
 

@@ -61,8 +61,9 @@ class Listener:
 
     def __init__(self, prior: Speech, mixture: Mixture, truncate: bool = False) -> None:
         self.prior, self.mixture, self.truncate = prior, mixture, truncate
-        found = _scales(mixture.image, mixture.level, mixture.whiten, mixture.frames.dtype)
-        self.scale, self.image, self.mics, self.inverse_power, self._per_channel = found
+        self.inverse_power = mixture.inverse_power[..., 0]
+        given = mixture.image, mixture.level, self.inverse_power, mixture.whiten
+        self.scale, self.image, self.mics, self._per_channel = _scales(*given, mixture.frames.dtype)
         self.gains: Tensor | None = None
 
     @cached_property
@@ -112,14 +113,16 @@ class Listener:
         return Judged(y, powers[:, :, 0], removed, verdict)
 
 
-@fused(image="freq 1 mic", level="freq 1 1", whiten="freq mic mic")
-def _scales(image: Tensor, level: Tensor, whiten: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+@fused(image="freq 1 mic", level="freq 1 1", inverse_power="freq 1 1", whiten="freq mic mic")
+def _scales(
+    image: Tensor, level: Tensor, inverse_power: Tensor, whiten: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
     """The attributes of a `Listener`."""
     power, gain, real = norm2(image).mean(1, keepdim=True), inverse(level), dtype.to_real()
-    mics, inverse_power = (norm2(whiten) > 0).sum(2).amax(1)[:, 0], gain.square().to(real)
+    mics = (norm2(whiten) > 0).sum(2).amax(1)[:, 0]
     per_channel = by_frame(inverse_power * inverse((mics - 1).to(real))[:, None, None, None])
     image = (image * (inverse_root(power) * gain)).to(dtype)
-    return (power * inverse_root(power)).to(real), image, mics, inverse_power, per_channel
+    return (power * inverse_root(power)).to(real), image, mics, per_channel
 
 
 @fused(

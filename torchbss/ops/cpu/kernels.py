@@ -70,9 +70,8 @@ def _correlate(k: int, spans: Array, Y: Array, Z: Array, lower: bool, sums: Arra
         for run in range(first, end):
             for s in range(Y.shape[3]):
                 prefetch(Y, (b, run + AHEAD, block, s))
-                for m in range(
-                    s if lower else Z.shape[3]
-                ):  # There are too few registers to keep y.
+                # There are too few registers to keep y.
+                for m in range(s if lower else Z.shape[3]):
                     y, x = widen(load(Y, (b, run, block, s))), widen(load(Z, (b, run, block, m)))
                     accumulate_product(sums, (k, block, s, m), y, conj(x))
                 if lower:

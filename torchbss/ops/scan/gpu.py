@@ -17,6 +17,7 @@ from ..gpu import WARP, launch
 from ..gpu.source import jit_source
 from . import warps
 from .graph import Value
+from .layout import row_length
 from .plan import Plan
 from .program import Program
 
@@ -110,7 +111,7 @@ def run(plan: Plan, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
 
 @cache
 def _kernel(program: Program) -> Any:
-    row = program.bins
+    row = row_length(program.bins, "triton")
     stores = (f"warps.store(state + {slot * row}, state{slot})" for slot in program.changed)
     source = KERNEL.format(
         bins=program.bins,
@@ -166,7 +167,6 @@ def _loads(buffer: str, slots: int, row: int) -> Iterator[str]:
 
 
 def _frame(program: Program, row: int) -> Iterator[str]:
-    posted = 0
     yield from _loads("input", program.inputs, row)
     following = program.inputs * (-1 if program.backwards else 1)
     for slot in range(program.inputs):
@@ -175,10 +175,10 @@ def _frame(program: Program, row: int) -> Iterator[str]:
         yield from (_statement(program, index) for index in sweep.nodes)
         if sweep.pools:
             terms = "".join(f"{_name(program.graph.operands(p)[0])}, " for p in sweep.pools)
+            posted = program.pools[sweep.pools[0]]
             place = f"inside, board, part, t, {posted}, {len(program.pools)}, PARTS"
             yield f"sums = warps.pool(({terms}), {place})"
             yield from (f"v{p} = sums[{k}].broadcast_to(BLOCK)" for k, p in enumerate(sweep.pools))
-            posted += len(sweep.pools)
     for slot, value in enumerate(program.outputs):
         yield f"warps.store(outputs + {slot * row}, {_name(value)})"
     for slot, value in program.changed.items():

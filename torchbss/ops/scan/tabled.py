@@ -61,9 +61,11 @@ def tabled(program: Program) -> Code:
     kept = {*map(abs, program.changed.values())}  # These are read while the state changes.
     for kind, index, operands in entries:
         sources = [*map(read, operands)]
-        if kind in ("post", "meet"):
-            place = [KINDS["copy"], 16 * program.pools[index] + BOARD] if sources else [KINDS[kind]]
-            table += *place, *sources
+        if kind == "post":
+            table += KINDS["copy"], 16 * program.pools[index] + BOARD, *sources
+            continue
+        if kind == "meet":
+            table.append(KINDS[kind])
             continue
         if kind in ("state", "input"):
             sources = [16 * int(nodes[index][2]) + (STATE if kind == "state" else INPUT)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad, silu
 
+from ..._util.axes import perceptron
 from ..._util.constants import kept
 from ...linalg import inverse
 from ...ops.direct import arrays, launch, may_launch
@@ -134,8 +135,9 @@ class CausalNetwork(Layers):
         near = window.index_select(2, near).view(batch, frames, -1, BANDS)
         parity = parity.to(near.dtype).expand(batch, -1, 1, BANDS)
         seen = torch.cat([near, context[:, :, :CONTEXT], parity], 2).flatten(0, 1)
-        hidden = _each_band(self.shared.weight, self.shared.bias, seen).relu_()
-        found = _each_band(*joined(self.gain, self.filters), hidden).view(batch, frames, -1, BANDS)
+        layers = (self.shared.weight, self.shared.bias), joined(self.gain, self.filters)
+        found = perceptron(seen, *((weight[None], bias[None]) for weight, bias in layers))
+        found = found.view(batch, frames, -1, BANDS)
         found[:, :, 0] += context[:, :, 0]
         found[:, :, 1:3] += context[:, :, CONTEXT:]
         return found, Past(logs, levels[:, -REACH:], steps, last)
@@ -174,10 +176,6 @@ class CausalBlock(nn.Module):
             mixed = mixed.addcmul(tap, h.narrow(1, SPAN // 2 + (k - 2) * self.dilation, count))
         gate, value = self.into(mixed).chunk(2, 2)
         return self.out_of(silu(gate) * value)
-
-
-def _each_band(weight: Tensor, bias: Tensor, values: Tensor) -> Tensor:
-    return torch.baddbmm(bias[:, None], weight.expand(len(values), -1, -1), values)
 
 
 def _levels(power: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

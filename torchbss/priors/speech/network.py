@@ -84,7 +84,7 @@ class SpeechNetwork(Layers):
 
         context = self.context(h).unflatten(2, (CONTEXT, BANDS)).transpose(1, 2)
         context = context.index_select(2, torch.arange(frames, device=h.device) // 2)
-        first, last = joined(self.shared), joined(self.gain, self.filters)
+        first, last = (self.shared.weight, self.shared.bias), joined(self.gain, self.filters)
         # A GPU has too few registers for so many weights, and their gradients are matrix products.
         as_kernel = for_loops(h) == "numba" and not tracked(*first, *last)
         run = _each_band if as_kernel else unwrap(_each_band)
@@ -115,8 +115,6 @@ class GatedBlock(nn.Module):
 
 def joined(*layers: nn.Linear) -> tuple[Tensor, Tensor]:
     """The weight and bias of one layer that has the outputs of all."""
-    if len(layers) == 1:
-        return layers[0].weight, layers[0].bias
     return torch.cat([k.weight for k in layers]), torch.cat([k.bias for k in layers])
 
 
