@@ -7,7 +7,7 @@ Arrays have the axes that the network gives them, and a task is one stream.
 import numpy as np
 
 from .jit import kernel, task
-from .layout import Array
+from .layout import Array, aligned
 from .threads import parallel_for
 
 F = np.float32
@@ -36,6 +36,20 @@ def _add(scale: F, values: Array, total: Array) -> None:
 
 
 @task
+def _sum(values: Array) -> F:
+    total = F(0)
+    for k in range(len(values)):
+        total += values[k]
+    return total
+
+
+@task
+def _divide(values: Array, count: F) -> None:
+    for k in range(len(values)):
+        values[k] /= count
+
+
+@task
 def _put(values: Array, out: Array) -> None:
     """Slice assignment is several times slower."""
     source, target = values.reshape(-1), out.reshape(-1)
@@ -57,9 +71,9 @@ def _shift(old: Array, new: Array, out: Array) -> None:
 
 @task
 def _layer_norm(h: Array) -> Array:
-    out = np.empty_like(h)
+    out = aligned(h.shape, F)
     for t in range(len(h)):
-        mean, variance = h[t].sum() / F(h.shape[1]), F(0)
+        mean, variance = _sum(h[t]) / F(h.shape[1]), F(0)
         for k in range(h.shape[1]):
             variance += (h[t, k] - mean) * (h[t, k] - mean)
         scale = F(1) / np.sqrt(variance / F(h.shape[1]) + F(1e-5))
@@ -75,7 +89,7 @@ def _levels(
     """Fills the new logs, the levels, and the means with the number of frames in them last."""
     bands = power.shape[2]
     for t in range(len(power)):
-        own, mean = power[t, 0].sum() / F(bands), means[t]
+        own, mean = _sum(power[t, 0]) / F(bands), means[t]
         sounding = new[t, -1] = F(own > 0)
         own += F(1) - sounding
         new[t, -2] = np.log(own)
@@ -84,7 +98,7 @@ def _levels(
         for k in range(t + 1, t + 1 + len(old)):
             _add(_row(old, new, k)[-1], _row(old, new, k), mean)
         count = max(mean[-1], F(1))
-        mean /= count
+        _divide(mean, count)
         for f in range(bands):
             for s in range(2):
                 levels[t, s, f + 1] = (
@@ -103,17 +117,18 @@ def _trunk(blocks: tuple, h: Array, shares: Array, old: Array, new: Array) -> Ar
     dilations, taps, weight_of_mean, into, into_bias, out_of, out_of_bias = blocks
     (steps, width), span, gated = h.shape, old.shape[1], out_of.shape[2]
     for n in range(len(dilations)):
-        normed, mixed = _layer_norm(h), np.zeros_like(h)
+        normed, mixed = _layer_norm(h), aligned(h.shape, F)
         _shift(old[n], normed, new[n])
         for t in range(steps):
             for k in range(span):
                 _add(shares[t, k], _row(old[n], normed, t + 1 + k), mixed[t])
-            mixed[t] *= weight_of_mean[n]
+            for j in range(width):
+                mixed[t, j] *= weight_of_mean[n, j]
             for k in range(3):
                 row = _row(old[n], normed, span + t + (k - 2) * dilations[n])
                 for j in range(width):
                     mixed[t, j] += taps[n, k, j] * row[j]
-        both, inner = np.zeros((steps, 2 * gated), F), np.empty((steps, gated), F)
+        both, inner = aligned((steps, 2 * gated), F), aligned((steps, gated), F)
         _linear(into[n], into_bias[n], mixed, both)
         for t, j in np.ndindex(steps, gated):
             inner[t, j] = both[t, j] / (F(1) + np.exp(-both[t, j])) * both[t, gated + j]
@@ -139,16 +154,16 @@ def _advance(b: int, weights: tuple, given: tuple, past: tuple, after: tuple) ->
         given,
     )
     old_logs, old_levels, (frames, _, bands) = past[0][b], past[1][b], power[b].shape
-    logs, means = np.empty((frames, old_logs.shape[1]), F), np.zeros((frames, old_logs.shape[1]), F)
-    levels, reach = np.zeros((frames, 3, bands + 2), F), len(old_levels)
+    logs, means = aligned((frames, old_logs.shape[1]), F), aligned((frames, old_logs.shape[1]), F)
+    levels, reach = aligned((frames, 3, bands + 2), F), len(old_levels)
     _levels(power[b], quiet, old_logs, logs, levels, means)
     _shift(old_logs, logs, after[0][b])
     _shift(old_levels, levels, after[1][b])
 
     steps, span = (frames + odd) // 2, past[2].shape[2]
-    said = np.zeros((steps, past[3][b].size), F)
+    said = aligned((steps, past[3][b].size), F)
     if steps:
-        x, shares = np.empty((steps, inputs[0].shape[1]), F), np.empty((steps, span), F)
+        x, shares = aligned((steps, inputs[0].shape[1]), F), aligned((steps, span), F)
         for step in range(steps):
             t = 2 * step + 1 - odd
             earlier = _row(old_levels, levels, reach + t - 1)
@@ -158,13 +173,13 @@ def _advance(b: int, weights: tuple, given: tuple, past: tuple, after: tuple) ->
             x[step, -2] = np.log(sizes[b]) - F(1)
             for k in range(span):
                 shares[step, k] = _row(old_logs, logs, t + 2 + 2 * k)[-1]
-            shares[step] /= max(shares[step].sum(), F(1))
-        h = np.zeros((steps, len(inputs[1])), F)
+            _divide(shares[step], max(_sum(shares[step]), F(1)))
+        h = aligned((steps, len(inputs[1])), F)
         _linear(inputs[0], inputs[1], x, h)
         _linear(context[0], context[1], _trunk(blocks, h, shares, past[2][b], after[2][b]), said)
         _put(said[-1], after[3][b])
 
-    seen, hidden = np.empty((shared[0].shape[1], bands), F), np.empty((len(shared[1]), bands), F)
+    seen, hidden = aligned((shared[0].shape[1], bands), F), aligned((len(shared[1]), bands), F)
     for t in range(frames):
         latest = _row(past[3][b].reshape(1, -1), said, (t + 1 + odd) // 2).reshape(-1, bands)
         for k in range(len(near)):
@@ -172,7 +187,9 @@ def _advance(b: int, weights: tuple, given: tuple, past: tuple, after: tuple) ->
         _put(latest, seen[len(near) : -1])
         seen[-1] = (t + 1 + odd) % 2
         _each_band(shared[0], shared[1], seen, hidden)
-        np.maximum(hidden, F(0), hidden)
+        for k in range(len(hidden)):
+            for f in range(bands):
+                hidden[k, f] = 0 if hidden[k, f] < 0 else hidden[k, f]
         _each_band(heads[0], heads[1], hidden, found[b, t])
         for head, row in ((0, 0), (1, -2), (2, -1)):
             _add(F(1), latest[row], found[b, t, head])

@@ -1,4 +1,7 @@
-"""The three ways in which a function here is compiled."""
+"""The three ways in which a function here is compiled.
+
+Kernels spell their work out as loops. Assigning one array to another costs seconds to compile.
+"""
 
 import pickle
 import zlib
@@ -9,14 +12,43 @@ from typing import Any
 
 from numba import njit
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 
 from .simd import FLAGS, LANES
 
 _SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
+
+class _Unbuilt(JITCodeLibrary):
+    """Code that only ever runs inside a kernel, which is where it is optimised and built."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_specific(self) -> None:
+        self._finalized = True
+        self._get_module_for_linking()  # a copy, which Numba keeps for the callers
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.linkage = "available_externally"
+        super()._finalize_specific()
+
+
+class _TaskCompiler(Compiler):
+    def __init__(self, typing: Any, target: Any, _: None, *others: Any) -> None:
+        super().__init__(typing, target, _Unbuilt(target.codegen(), "task"), *others)
+
+
 inline = njit(inline="always")
-# Inlined, or a fresh kernel would call the task's own copy, which rounds unlike the cached one.
-task = njit(fastmath=set(FLAGS), error_model="numpy", no_cpython_wrapper=True, forceinline=True)
+task = njit(
+    fastmath=set(FLAGS),
+    error_model="numpy",
+    forceinline=True,
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+    pipeline_class=_TaskCompiler,
+)
 
 
 def kernel(function: Callable) -> Any:
@@ -25,7 +57,7 @@ def kernel(function: Callable) -> Any:
     Numba notices a change only in the function's own file, so the name carries all the others.
     """
     function.__qualname__ += f"_{LANES}_{_SOURCES:08x}"
-    compiled = njit(nogil=True)(function)
+    compiled = njit(nogil=True, no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError):  # no writable folder for the cache, as in a read-only container
         compiled._cache = FunctionCache(function)
         compiled._cache._cache_file.__class__ = _Checked

@@ -12,8 +12,15 @@ A task covers one span (item, first run, end run). Sums over frames are kept per
 order, so a result depends neither on the thread count nor on the rest of the batch.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 from .jit import inline, task
 from .simd import (
@@ -33,15 +40,29 @@ Array = NDArray
 AHEAD = 2  # blocks or runs; what lies so far on is asked for before it is needed
 
 
-@task
-def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Like np.zeros, but starting on a cache line: a vector across two costs two loads."""
-    size = 1
-    for extent in shape:
-        size *= extent
-    room = np.zeros(size + 16, dtype)
-    skip = (64 - np.int64(room.ctypes.data) % 64) % 64 // room.itemsize
-    return room[skip : skip + size].reshape(shape)
+@intrinsic
+def aligned(_: Any, shape: types.BaseTuple, dtype: types.NumberClass) -> Any:
+    """Like np.zeros, but starting on a cache line: a vector across two costs two loads.
+
+    It also takes no time to compile, where NumPy's functions take some for each number of axes.
+    """
+    kind = types.Array(dtype.dtype, len(shape), "C")
+
+    def codegen(context: Any, builder: ir.IRBuilder, _: Any, values: Sequence[ir.Value]) -> Any:
+        given = zip(cgutils.unpack_tuple(builder, values[0]), shape, strict=True)
+        sizes = [context.cast(builder, size, own, types.intp) for size, own in given]
+        itemsize = cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+        *strides, total = accumulate(reversed(sizes), builder.mul, initial=itemsize)
+        memory = context.nrt.meminfo_alloc_aligned(builder, total, 64)
+        array = context.make_array(kind)(context, builder)
+        data = builder.bitcast(context.nrt.meminfo_data(builder, memory), array.data.type)
+        cgutils.memset(builder, data, total, 0)
+        context.populate_array(
+            array, data=data, shape=sizes, strides=strides[::-1], itemsize=itemsize, meminfo=memory
+        )
+        return array._getvalue()
+
+    return kind(shape, dtype), codegen
 
 
 @task
@@ -83,7 +104,7 @@ def gather(sums: Array, spans: Array, out: Array) -> None:
 @task
 def reach_of(W: Array) -> Array:
     """Per row, its first and end column that are not zero throughout: many W are triangular."""
-    out = np.zeros((W.shape[2], 2), np.int64)
+    out = aligned((W.shape[2], 2), np.int64)
     for s, m in np.ndindex(W.shape[2:]):
         for b, f in np.ndindex(W.shape[:2]):
             if W[b, f, s, m] != 0:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .jit import kernel, task
-from .layout import Array
+from .layout import Array, aligned
 from .threads import parallel_for
 
 F = np.float32
@@ -17,7 +17,7 @@ def _filtered(k: int, rows: Array, reference: Array, held: Array, y: Array, hear
     newest = y.shape[1] - 1 - t
     heard[b, t, 1] = 0
     for row in range(rows.shape[1]):
-        real, imaginary = np.zeros(bins, F), np.zeros(bins, F)
+        real, imaginary = aligned((bins,), F), aligned((bins,), F)
         for lag, mic in np.ndindex(rows.shape[2], rows.shape[3]):
             w, x = rows[b, row, lag, mic], held[b, newest + lag, mic]
             for f in range(bins):
@@ -61,7 +61,7 @@ def _taps(responses: Array, shapes: tuple, first: int, hop: int, out: Array) -> 
 def _convolve(taps: Array, wave: Array, first: int, out: Array) -> None:
     """Adds the outputs that the samples from `first` on complete. The wave must have room."""
     length = taps.shape[1]
-    backwards = np.empty(length, F)
+    backwards = aligned((length,), F)
     for mic in range(len(taps)):
         for k in range(length):
             backwards[k] = taps[mic, np.uint64(length - 1 - k)]
@@ -94,13 +94,13 @@ def _fir(k: int, sizes: tuple, shapes: tuple, given: tuple, after: Array, y: Arr
         first = max(block * hop, done)
         out = y[b, source, first - done : (block + 1) * hop - done]
         rising = fade[first - block * hop :][: len(out)]
-        fading = np.zeros(len(rising), F)
+        fading = aligned((len(rising),), F)
         add(new, first, out)
         add(old, first, fading)
         for n in range(len(rising)):
             out[n] = fading[n] + rising[n] * (out[n] - fading[n])
         if block < whole:
-            old, new = new, np.empty_like(new)
+            old, new = new, aligned(new.shape, F)
             _taps(responses[b, block, source], shapes, delay - responses.shape[5], hop, new)
     for mic in range(len(old) * (whole > 0)):
         for n in range(old.shape[1]):

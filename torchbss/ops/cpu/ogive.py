@@ -3,7 +3,7 @@
 import numpy as np
 
 from .jit import kernel, task
-from .layout import Array
+from .layout import Array, aligned
 from .power_law import power_law_moment
 
 
@@ -15,7 +15,7 @@ def steps(
     """Updates W and q in place, and leaves the last gradient in delta. q and basis may be empty."""
     mics = W.shape[3]
     A, rows, gradient = basis.reshape(-1, mics, mics), W.reshape(-1, mics), delta.reshape(-1, mics)
-    v = np.empty_like(rows) if basis.size else rows
+    v = aligned(rows.shape, np.complex64) if basis.size else rows
     for lr in rates:
         _times(rows, A, v)
         power_law_moment(threads, spans, v.reshape(W.shape), coeffs, Z, delta)

@@ -33,7 +33,9 @@ LOADING = ROUNDING[4]
 @task
 def _planes(rows: int, lags: Array) -> tuple[Array, int]:
     """Room for a stretch and for all that the lags reach, and the runs of it that come before."""
-    before, after = -(-max(lags.max(), 0) // FRAMES), -(min(lags.min(), 0) // FRAMES)
+    before = after = 0
+    for lag in lags:
+        before, after = max(before, -(-lag // FRAMES)), max(after, -(lag // FRAMES))
     return aligned((rows, 2, (before + RUNS + after) * FRAMES, LANES), np.float32), before
 
 
@@ -79,10 +81,13 @@ def _terms(W: Array, lags: Array, mics: int) -> tuple[Array, Array]:
     """For each row of a block's filters: the column, microphone and lag of each entry that is not
     zero, and their number. A prediction's filters start with the identity.
     """
-    terms, counts = np.empty((*W.shape[:2], 3), np.int64), np.zeros(len(W), np.int64)
+    terms, counts = aligned((*W.shape[:2], 3), np.int64), aligned((len(W),), np.int64)
     for s, n in np.ndindex(W.shape[:2]):
-        terms[s, counts[s]] = n, n % mics, lags[n // mics]
-        counts[s] += W[s, n].any()
+        k = counts[s]
+        terms[s, k, 0], terms[s, k, 1], terms[s, k, 2] = n, n % mics, lags[n // mics]
+        for f in range(LANES):
+            if W[s, n, 0, f] != 0 or W[s, n, 1, f] != 0:
+                counts[s] = k + 1
     return terms, counts
 
 
@@ -118,10 +123,9 @@ def _covariance(length: int, lags: Array, G: Array, Z: Array, b: int, block: int
     weights = aligned((RUNS, FRAMES, LANES), np.float32)
     weighted = aligned((2, 2, RUNS * FRAMES, LANES), np.float32)
     sums = aligned(((len(R) + 1) // 2, (size + 1) // 2, 2, FRAMES, LANES), np.float32)
-    starts = np.full(len(R) + 1, before * FRAMES)
-    channels = np.arange(len(R) + 1) % mics
-    for n in range(size):
-        starts[n] -= lags[n // mics]
+    starts, channels = aligned((len(R) + 1,), np.int64), aligned((len(R) + 1,), np.int64)
+    for n in range(len(starts)):
+        starts[n], channels[n] = before * FRAMES - (lags[n // mics] if n < size else 0), n % mics
     for first in range(0, end, RUNS):
         _copy(Z, b, block, first - before, x)
         runs = min(RUNS, end - first)
@@ -237,7 +241,8 @@ def _solved(R: Array, rounding: Array) -> Array:
     runs = -(-size // FRAMES)
     L = aligned((last + 1, 2, runs * FRAMES, LANES), np.float32)
     pivots = aligned((size, LANES), np.float32)
-    pivots += 1
+    for i, f in np.ndindex(size, LANES):
+        pivots[i, f] = 1
     _forward(R, 0, last, L, pivots)
     upper = aligned((size, 2, runs * FRAMES, LANES), np.float32)
     for i in range(size):
