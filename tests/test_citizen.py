@@ -145,9 +145,7 @@ def test_every_operator_passes_opcheck(backend):
     unused = {"power_law_adjoint", "project_", "regress", "project_past", "correlate_past"}
     unused |= {"covariances_adjoint"}
     unused = unused if backend == "triton" else set()
-    assert (
-        names >= {*PASSES, "cholesky", "new_rows" if backend == "triton" else "each_bin"} - unused
-    )
+    assert names >= {*PASSES, "cholesky", "new_rows"} - unused
     assert ("scan" in names) == (backend == "numba")
     for operator, arguments in calls.seen.items():
         if operator.name().removeprefix("torchbss::") in DIFFERENTIABLE:
@@ -158,7 +156,7 @@ def test_every_operator_passes_opcheck(backend):
 
 
 DIFFERENTIABLE = {"pack", "unpack", "covariance", "covariances", "energy", "project", "power"}
-DIFFERENTIABLE |= {"forms", "moment", "power_law_moment", "each_bin", "regress", "project_past"}
+DIFFERENTIABLE |= {"forms", "moment", "power_law_moment", "new_rows", "regress", "project_past"}
 
 
 def tracked(tensor):

@@ -41,7 +41,7 @@ def test_the_step_follows_the_gradient_of_the_contrast(monkeypatch):
     V, C = (part.unflatten(3, (3, 8)).mean(4) for part in (weight * power, power))
     (expected,) = torch.autograd.grad((V / C).log().sum() / 6, v)
     moment = own.frames.moment(torch.cat([v, v], 2), csv.by_block(own.weighting, v, 8))
-    assert_close(ogive.gradient(v, moment, 0), expected, 1e-9)
+    assert_close(ogive.gradient(v, *moment.split(1, 2), 0), expected, 1e-9)
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,6 @@ def test_gradients_in_batches():
 
 def test_a_kernel_on_disk_is_not_traced_again(monkeypatch):
     given = torch.tensor([3, 0]), torch.cfloat
-    expected = ops._counted(*given)[1]
+    expected = ops.counted(*given)[1]
     monkeypatch.setattr("torchbss.ops.fusion.trace.standin", None)
-    assert torch.equal(fused(lengths="")(ops._counted.function)(*given)[1], expected)
+    assert torch.equal(fused(lengths="")(ops.counted.function)(*given)[1], expected)

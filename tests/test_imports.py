@@ -27,7 +27,7 @@ def test_another_tool_that_names_torchbss_in_its_arguments(imports, tmp_path):
     (tmp_path / "mytool" / "__init__.py").write_text(imports)
     (tmp_path / "mytool" / "__main__.py").write_text(
         f"import torch; torch.load({str(STATE)!r}, weights_only=True)\n"
-        "torch.ops.torchbss.each_bin\n"
+        "torch.ops.torchbss.new_rows\n"
         "import torchbss; print(torchbss.priors.Gauss(), torchbss.FIVE.__name__)"
     )
     assert python("-m", "mytool", "--frontend", "torchbss", cwd=tmp_path) == "Gauss() FIVE\n"

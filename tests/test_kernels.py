@@ -125,37 +125,46 @@ def test_the_factors_and_their_gradient(backend, size):
         assert_close(actual, expected, 1e-10)
 
 
-@needs_triton
-@pytest.mark.parametrize(("size", "matrices"), [(2, 1), (3, 2), (9, 2), *[(33, 1), (64, 2)] * GPU])
-def test_the_eigenvector_and_its_gradients(size, matrices):
+def sizes(quick, large):
+    """Triton's interpreter is too slow for the large ones."""
+    on_gpu = (pytest.param("triton", *case, marks=needs_triton) for case in quick + large * GPU)
+    return [*(("numba", *case) for case in quick + large), *on_gpu]
+
+
+@pytest.mark.parametrize(
+    ("backend", "size", "matrices"), sizes([(2, 1), (3, 2), (9, 2)], [(33, 1), (64, 2)])
+)
+def test_the_eigenvector_and_its_gradients(backend, size, matrices):
     """One bin lacks a channel."""
     x = torch.randn(1, 3, matrices, size, 4 * size, dtype=torch.cdouble)
     x[:, 1, :, -1] = 0
     inputs = unit(x[:, :, :1, :, 0]), pack_hermitian(x @ x.mH) / size
-    assert_tiles_agree(least_eigenvector, inputs)
+    assert_kernels_agree(backend, least_eigenvector, inputs)
 
 
-@needs_triton
 @pytest.mark.parametrize(
-    ("mics", "sources", "pairs", "inverted"),
-    [(3, 3, True, False), (3, 2, False, True), *[(9, 9, True, True), (32, 5, True, False)] * GPU],
+    ("backend", "mics", "sources", "pairs", "inverted"),
+    sizes(
+        [(3, 3, True, False), (3, 2, False, True)],
+        [(2, 2, True, False), (9, 9, True, True), (32, 5, True, False), (40, 40, True, False)],
+    ),
 )
-def test_the_projections_and_their_gradients(mics, sources, pairs, inverted):
+def test_the_projections_and_their_gradients(backend, mics, sources, pairs, inverted):
     """One bin lacks a channel, and so a source."""
     x = torch.randn(1, 3, sources, mics, 4 * mics, dtype=torch.cdouble)
     W = torch.eye(sources, mics) + x[..., 0] / (2 * mics)
     x[:, 1, :, -1] = W[:, 1, :, -1] = W[:, 1, -1] = 0
     inputs = W, pack_hermitian(x @ x.mH) / mics, *[mixing_matrix(W, W)] * inverted
-    assert_tiles_agree(partial(white_ip, pairs=pairs), inputs)
+    assert_kernels_agree(backend, partial(white_ip, pairs=pairs), inputs)
 
 
-def assert_tiles_agree(function, inputs):
+def assert_kernels_agree(backend, function, inputs):
     """With the torch form, which double precision takes."""
     pattern, results = torch.randn_like(inputs[0]), []
-    narrow = [t.to(device_for("triton"), torch.cfloat if t.is_complex() else None) for t in inputs]
+    narrow = [t.to(device_for(backend), torch.cfloat if t.is_complex() else None) for t in inputs]
     for given in (narrow, inputs):
         leaves = [t.clone().requires_grad_() for t in given]
-        with ops.backend("triton"):
+        with ops.backend(backend):
             y = function(*leaves)
         loss = (y.cpu() * pattern).real.sum()
         results.append((y, *torch.autograd.grad(loss, leaves[-2:])))
@@ -264,8 +273,7 @@ def test_triton_kernels_compile_without_spills():
 @needs_triton
 def test_traced_kernels_compile():
     found = Counter((name, user) for name, user, _ in compiled("--arch", "80", "--traced"))
-    users = [("each_bin", user) for user in ("SpeechExtractor", "OGIVE", "AuxIVA")]
-    users += [("fused", user) for user in ("SpeechExtractor", "NGIVA", "FrontEnd")]
+    users = [("fused", user) for user in ("SpeechExtractor", "OGIVE", "NGIVA", "FrontEnd")]
     assert all(found[user] >= 2 for user in (*users, ("scan", "OnlineAuxIVA")))  # both directions
 
 
@@ -339,11 +347,11 @@ WAITLESS = {
 def test_an_iteration_never_waits_for_the_device(name, training, monkeypatch):
     """More iterations add launches, and nothing that the host must wait for."""
     from torchbss.ops import gpu
-    from torchbss.ops.scan import gpu as traced
+    from torchbss.ops.fusion import gpu as fused
 
     launches, X = [], mixture(2, 5, 3, 9, torch.cfloat).to(device_for("triton"))
-    for module in (gpu, traced):
-        monkeypatch.setattr(module, "launch", lambda *a, **k: launches.append(a[0]))
+    for module, launcher in ((gpu, "launch"), (fused, "start")):
+        monkeypatch.setattr(module, launcher, lambda *a, **k: launches.append(a[0]))
     monkeypatch.setattr(torch, "empty", torch.ones)  # in the place of what the kernels would give
 
     def counts(n_iter):

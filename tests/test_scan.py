@@ -11,13 +11,12 @@ import torch
 from common import BACKENDS, GPU, ONLINE, assert_close, device_for, mixture, needs_gpu, needs_triton
 
 from torchbss import OnlineAuxIVA, StreamingFrontEnd, ops, rules
-from torchbss.functional.updates import white_iss
 from torchbss.linalg import abs2
 from torchbss.ops.cpu import machine
 from torchbss.ops.naming import name_of
 from torchbss.ops.scan import cpu, fused, scan
 from torchbss.priors import PowerLaw, StudentT
-from torchbss.separators import ngiva, ogive
+from torchbss.separators import ngiva
 
 # (batch, bins, mics, sources, frames)
 FEW = [(2, 5, 2, 2, 3)]
@@ -136,19 +135,6 @@ def test_a_power_law_is_fused_and_any_other_prior_gives_the_same(kind, runs):
 
 
 @needs_triton
-def test_a_function_of_each_bin_that_would_spill_runs_as_torch(monkeypatch):
-    launched = []
-    monkeypatch.setattr("torchbss.ops.scan.gpu.launch", lambda *a, **_: launched.append(a))
-    for mics, kernels in ((4, 1), (6, 0)):
-        launched.clear()
-        W = torch.eye(mics, dtype=torch.cfloat, device=device_for("triton"))[None, None]
-        with ops.backend("triton"):
-            found = white_iss(W, 4 * W.real.expand(1, 1, mics, -1, -1))
-        assert len(launched) == kernels
-    assert_close(found, W / 2, 1e-4)
-
-
-@needs_triton
 def test_a_step_too_large_for_a_gpu_takes_the_loop(monkeypatch, runs):
     X = mixture(1, 3, 4, 10, torch.cfloat)
     expected = OnlineAuxIVA()(X)[0]
@@ -192,21 +178,6 @@ def test_threads_share_a_stream_without_changing_a_bit(tables, request, monkeypa
 def test_a_tabled_step_with_every_operation(from_tables):
     test_any_step("numba")
     assert len(from_tables) == 3
-
-
-@pytest.mark.parametrize("tables", [False, True])
-@pytest.mark.parametrize(("batch", "bins"), [(1, 1), (3, 50), (2, 289)])
-def test_a_function_of_each_bin(batch, bins, tables, request):
-    made = request.getfixturevalue("from_tables") if tables else []
-    W, moment = torch.randn(2, batch, bins, 3, 1, dtype=torch.cfloat)
-    guard, sums = 1 + torch.rand(1, bins, 1, 1), torch.rand(batch, bins, 1, 3)
-
-    def function(W, moment, guard, rate, sums):
-        rows = W.mT, W.mT + 0.1 * moment.mH
-        return ogive._descend(*rows, guard, rate, sums, rule=rules.AdaGrad(), steps="white")
-
-    compare("numba", function, (W, moment, guard, torch.tensor(0.1), sums), 1e-4)
-    assert len(made) == 2 * tables
 
 
 def test_a_cached_kernel_is_not_traced_again(from_tables, monkeypatch):

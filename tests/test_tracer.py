@@ -10,7 +10,7 @@ from common import assert_close, mixture
 
 from torchbss import OnlineNGIVA, ops
 from torchbss.linalg import abs2
-from torchbss.ops.scan import each_bin, loop, scan
+from torchbss.ops.scan import loop, scan
 
 BATCH, BINS, MICS = 3, 3, 3  # alike, so that torch accepts any mix-up of the axes
 
@@ -163,12 +163,6 @@ def test_a_state_that_changes_its_shape_or_type_is_declined(change):
     X, state = torch.randn(2, 5, 2, 4, dtype=torch.cfloat), [torch.rand(2, 1, 1, 1)]
     with pytest.warns(UserWarning, match="runs as plain torch"):
         assert torch.equal(scan(step, state, X, [])[1], loop(step, state, X, [])[1])
-
-
-def test_a_function_of_each_bin_may_not_sum_over_bins():
-    W = torch.randn(2, 200, 1, 2, dtype=torch.cfloat)
-    with pytest.warns(UserWarning, match="runs as plain torch"):
-        assert torch.equal(each_bin(lambda W: W - W.mean(1, True))(W), W - W.mean(1, True))
 
 
 def mine(change):

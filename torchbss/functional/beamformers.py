@@ -18,6 +18,7 @@ from ..linalg import (
     unit,
     whitening,
 )
+from ..ops import fused
 from .dereverberation import predict
 from .filters import Filters, covariance, selector_of
 from .solves import least_eigenvector, reference_gains
@@ -44,8 +45,19 @@ def mvdr(
     S, N, dtype = _normalised(target, noise, loading)
     # On a GPU torch may solve by MAGMA, which a CUDA graph cannot record.
     ratio = solve_positive(N, S) if capturing(N) else torch.linalg.solve_ex(N, S)[0]
+    rows = _by_trace(_by_bin(ratio), _by_bin(selector_of(reference, N)), dtype)
+    return rows.reshape(*N.shape[:-2], 1, -1)
+
+
+@fused(ratio="freq mic mic", selector="1 1 mic")
+def _by_trace(ratio: Tensor, selector: Tensor, dtype: torch.dtype) -> Tensor:
     trace = diagonal(ratio).sum(-1)[..., None, None]
-    return (selector_of(reference, N) @ ratio.mH / torch.where(trace == 0, 1, trace)).to(dtype)
+    return (selector @ ratio.mH / torch.where(trace == 0, 1, trace)).to(dtype)
+
+
+def _by_bin(matrices: Tensor) -> Tensor:
+    """With one axis in the place of all between the batch and the last two."""
+    return matrices.unsqueeze(1).flatten(1, -3)
 
 
 def gev(
@@ -131,9 +143,19 @@ def _normalised(
             f"target must have the shape of noise, {tuple(noise.shape)}, or as steering vectors "
             f"one axis less; got {tuple(target.shape)}"
         )
+    load, wide = check_range(loading, "loading", "[0, 1]"), precise(noise[..., :0]).dtype
+    S, N = _with_unit_trace(_by_bin(target), _by_bin(noise), load, wide)
+    return S.reshape(noise.shape), N.reshape(noise.shape), noise.dtype
+
+
+@fused(target="freq mic mic", noise="freq mic mic")
+def _with_unit_trace(
+    target: Tensor, noise: Tensor, loading: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     S, N = (
-        precise(C) * inverse(diagonal(precise(C)).sum(-1))[..., None, None] for C in (target, noise)
+        C.to(dtype) * inverse(diagonal(C.to(dtype)).sum(-1))[..., None, None]
+        for C in (target, noise)
     )
     # A channel that the noise lacks must not make it singular, even with no loading.
-    load = check_range(loading, "loading", "[0, 1]") + 1e-15 * (diagonal(N) == 0).to(N.dtype)
-    return S, N + load[..., None] * identity_like(N), noise.dtype
+    load = loading + 1e-15 * (diagonal(N) == 0).to(dtype.to_real())
+    return S, N + load[..., None] * identity_like(N)

@@ -165,6 +165,14 @@ def in_blocks(X: Tensor, lengths: Tensor, block: int | None) -> Frames:
     return lay_out(split_blocks(X, block), lengths)
 
 
+def cut_into_blocks(frames: Frames, block: int) -> Frames:
+    """The same for spectra that are laid out. The block must be a multiple of four frames."""
+    size = frames.launcher.frames
+    if not frames.on_kernels or torch.compiler.is_compiling() or block >= size:
+        return in_blocks(frames.spectra(), frames.lengths, block)
+    return frames.cut(block_lengths(frames.lengths, size, block).flatten(), block)
+
+
 def check_block(block: int | None) -> int | None:
     return None if block is None else check_count(block, "block", least=1)
 
@@ -187,5 +195,7 @@ def split_blocks(values: Tensor, block: int | None) -> Tensor:
 def joined_blocks(values: Tensor, like: Tensor) -> Tensor:
     """The inverse of `split_blocks`, with the items and frames of `like`."""
     by_frame = values.permute(0, 3, 2, 1).unflatten(0, (like.shape[0], -1)).flatten(1, 2)
+    if not torch.compiler.is_compiling():
+        return by_frame[:, : like.shape[3]].permute(0, 3, 2, 1)
     wanted = torch.arange(like.shape[3], device=like.device)  # A slice would limit an export.
     return by_frame.index_select(1, wanted).permute(0, 3, 2, 1)

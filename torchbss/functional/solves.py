@@ -16,7 +16,6 @@ from ..linalg import (
     unfold,
 )
 from ..ops import matrices
-from ..ops.scan import each_bin
 
 
 def mean_diagonal(A: Tensor) -> Tensor:
@@ -58,13 +57,8 @@ def least_eigenvector(v: Tensor, V: Tensor) -> Tensor:
     v is (batch, freq, 1, mic). V is packed, (batch, freq, 2, mic, mic), and holds V and then C,
     which is left out if it is the identity.
     """
-    if matrices.is_tiled(v):
+    if matrices.has_kernels(v):
         return matrices.eigenvector(v, V)
-    return _traced(v, V)
-
-
-@each_bin
-def _traced(v: Tensor, V: Tensor) -> Tensor:
     C = unfold(V[:, :, 1]) if V.shape[2] > 1 else identity_like(v) + 0 * v  # one for each bin
     return inverse_iteration(v, V[:, :, 0], C)
 

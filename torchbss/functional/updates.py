@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._util.axes import positions
 from .._util.checks import check_filters, check_matrices
 from ..linalg import (
     TINY,
@@ -23,9 +24,10 @@ from ..linalg import (
     unit,
     whitening,
 )
-from ..ops import matrices
-from ..ops.scan import each_bin
+from ..ops import fused, matrices
 from .solves import definite, inverse_iteration, mean_diagonal, mixing_matrix
+
+STEERED = 4  # sources in one kernel; more would take long to compile
 
 
 def ip_update(W: Tensor, V: Tensor, C: Tensor | None = None) -> Tensor:
@@ -89,32 +91,34 @@ def _whitened(update: Callable, W: Tensor, V: Tensor, C: Tensor | None) -> Tenso
 
 
 def white_ip(W: Tensor, V: Tensor, A: Tensor | None = None, *, pairs: bool = False) -> Tensor:
-    if matrices.is_tiled(W):
+    if matrices.has_kernels(W):
         return matrices.projected(W, V, A, pairs)
-    return (_traced_ip2 if pairs else _traced_ip)(W, V, *() if A is None else (A,))
+    A, rows = mixing_matrix(W, W) if A is None else A, []
+    for k in range(W.shape[2]):
+        leads = pairs and k % 2 == 0 and k + 1 < W.shape[2]
+        w, A = project(definite(V[:, :, k]), A, k, _best_of_pair(A, V, k) if leads else None)
+        rows.append(w)
+    return torch.cat(rows, 2)
 
 
 white_ip2 = partial(white_ip, pairs=True)
 
 
-@each_bin
-def _traced_ip(W: Tensor, V: Tensor, A: Tensor | None = None) -> Tensor:
-    return _project_rows(W, V, A, pairs=False)
-
-
-@each_bin
-def _traced_ip2(W: Tensor, V: Tensor, A: Tensor | None = None) -> Tensor:
-    return _project_rows(W, V, A, pairs=True)
-
-
-@each_bin
 def white_iss(W: Tensor, V: Tensor) -> Tensor:
-    covariances, eye = definite(V), identity_like(W)
-    for k in range(W.shape[2]):
-        w, own = W[:, :, k, None], eye[:, k, None]
+    for first in range(0, W.shape[2], STEERED):
+        W = _steered(W, V, first, range(min(STEERED, W.shape[2] - first)))
+    return W
+
+
+@fused(W="freq source mic", V="freq source mic mic")
+def _steered(W: Tensor, V: Tensor, first: int, steps: range) -> Tensor:
+    """Source steering by so many sources from the `first` on."""
+    covariances = definite(V)
+    for k in steps:
+        w, own = W.narrow(2, first + k, 1), positions(W, 2) == first + k
         weighted = (w[:, :, None] @ covariances)[:, :, :, 0]
         scale = (dot(weighted, w).real + TINY**2).rsqrt()
-        W = (1 - own) * (W - dot(W, weighted) * scale * scale * w) + own * scale * w
+        W = torch.where(own, scale * w, W - dot(W, weighted) * scale * scale * w)
     return W
 
 
@@ -131,15 +135,6 @@ def project(V: Tensor, A: Tensor, k: int, a: Tensor | None = None) -> tuple[Tens
     column = column * response.conj() / (abs2(response) + TINY**2)
     A = A - column @ (w @ A)  # Sherman and Morrison
     return w, torch.cat([A[..., :k], column, A[..., k + 1 :]], -1)
-
-
-def _project_rows(W: Tensor, V: Tensor, A: Tensor | None, pairs: bool) -> Tensor:
-    A, rows = mixing_matrix(W, W) if A is None else A, []
-    for k in range(W.shape[2]):
-        leads = pairs and k % 2 == 0 and k + 1 < W.shape[2]
-        w, A = project(definite(V[:, :, k]), A, k, _best_of_pair(A, V, k) if leads else None)
-        rows.append(w)
-    return torch.cat(rows, 2)
 
 
 def _best_of_pair(A: Tensor, V: Tensor, k: int) -> Tensor:

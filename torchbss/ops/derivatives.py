@@ -246,6 +246,7 @@ class Chained(Function):
     def backward(ctx: Any, grad: Tensor | None, dZ: Tensor | None) -> Gradients:
         if grad is None:
             return *[None] * (len(ctx.needs_input_grad) - 2), dZ, None
+        dZ = None if dZ is None else dZ.contiguous()
         if dZ is None and ctx.name_of_pass == "project" and grad.shape == ctx.data_shape:
             # Only passes read a projection, so its gradient is a buffer that they made.
             dZ = grad = grad.contiguous()

@@ -30,9 +30,11 @@ def cleared(values: Tensor, lengths: Tensor) -> Tensor:
     return torch.where(inside[(slice(None), *[None] * (values.ndim - 2))], values, 0)
 
 
-@fused(sums="freq source mic mic", inverse_length="1 1 1", gain="freq 1 1 1")
-def _scaled(sums: Tensor, inverse_length: Tensor, gain: Tensor) -> Tensor:
-    return gain * (sums * inverse_length.real[..., None])
+@fused(lengths="")
+def counted(lengths: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A copy, since the caller may reuse its lengths, and one over them."""
+    inverse = lengths.clamp_min(1).to(dtype.to_real()).reciprocal()
+    return lengths + 0, inverse.to(dtype)[:, None, None, None]
 
 
 @fused(power="1 source frame", coefficients="3")
@@ -82,6 +84,15 @@ class Frames:
         data = self.launcher.pack(Y) if self.on_kernels else cleared(Y, self.lengths).contiguous()
         return replace(self, data=data, channels=Y.shape[2])
 
+    def cut(self, lengths: Tensor, size: int) -> "Frames":
+        """On the kernels: each `size` frames as an item, without leaving their layout."""
+        Z, runs = self.data, size // self.launcher.kernels(dry=True).run
+        filling = Z.new_zeros(len(Z), -Z.shape[1] % runs, *Z.shape[2:])
+        own, inverse_length = counted(lengths, self.dtype)
+        launcher = self.launcher._replace(lengths=own, frames=size)
+        Z = torch.cat([Z, filling], 1).view(-1, runs, *Z.shape[2:])
+        return Frames(Z, lengths, inverse_length, launcher, self.channels)
+
     def spectra(self) -> Tensor:
         """x as an ordinary tensor."""
         return self.launcher.unpack(self.data) if self.on_kernels else self.data
@@ -94,15 +105,13 @@ class Frames:
         """mean(x xᴴ) in double precision, (batch, freq, mic, mic)."""
         return self._run("covariance") * self.inverse_length
 
-    def covariances(self, weight: Tensor, gain: Tensor | None = None) -> Tensor:
-        """mean(weight x xᴴ) for each source, packed: (batch, freq, source, mic, mic).
+    def scatter(self, weight: Tensor) -> Tensor:
+        """Σ weight x xᴴ for each source, packed: (batch, freq, source, mic, mic)."""
+        return self._run("covariances", self._weights(weight))
 
-        It is multiplied by any `gain`, (batch, freq, 1, 1, 1).
-        """
-        sums = self._run("covariances", self._weights(weight))
-        if gain is None:
-            return sums * self.inverse_length.real[..., None]
-        return _scaled(sums, self.inverse_length, gain)
+    def covariances(self, weight: Tensor) -> Tensor:
+        """The same as a mean."""
+        return self.scatter(weight) * self.inverse_length.real[..., None]
 
     def energy(self) -> Tensor:
         """|x|² summed over microphones, (batch, freq, 1, frame)."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import linalg
 from .._util.checks import MAX_MICS
-from .._util.eager import tracing
+from .._util.eager import tracing, tracked, watched
 from .backends import for_loops
 from .fusion import fused
 from .library import LIBRARY, define, first_order_only, kernels_of
@@ -18,24 +18,29 @@ def cholesky(C: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
     backend = _backend(C)
     if backend == "torch" or C.dtype != torch.complex128 or tracing():
         return linalg.cholesky(C, floor)
-    return _cholesky(C, floor.detach(), backend)
+    return (_cholesky if tracked(C) or watched() else _factor)(C, floor.detach(), backend)
 
 
-def is_tiled(v: Tensor) -> bool:
-    """Whether the next two take such rows. The CPU has traced kernels for them."""
-    return v.dtype == torch.complex64 and _backend(v) == "triton"
+def has_kernels(W: Tensor) -> bool:
+    """Whether the next two take such rows."""
+    return W.dtype == torch.complex64 and _backend(W) != "torch"
 
 
 def eigenvector(v: Tensor, V: Tensor) -> Tensor:
     """As `functional.solves.least_eigenvector`."""
-    V = V.expand(*v.shape[:2], -1, -1, -1).float()
-    return _rows("eigenvector", v, V, None, False, False)[0]
+    return _updated("eigenvector", v, V, False, False)
 
 
 def projected(W: Tensor, V: Tensor, A: Tensor | None, pairs: bool) -> Tensor:
     """As `functional.updates.white_ip`."""
-    V, start = V.expand(*W.shape[:2], -1, -1, -1).float(), W if A is None else A.mH
-    return _rows("projected", start, V, None, pairs, A is not None)[0]
+    return _updated("projected", W if A is None else A.mH, V, pairs, A is not None)
+
+
+def _updated(kernel: str, W: Tensor, V: Tensor, *flags: bool) -> Tensor:
+    if V.shape[:2] != W.shape[:2] or V.dtype != torch.float32:
+        V = V.expand(*W.shape[:2], -1, -1, -1).float()
+    run = _rows if tracked(W, V) or watched() else _update  # as in `Launcher`
+    return run(kernel, _backend(W), W, V, None, *flags)[0]
 
 
 def _backend(like: Tensor) -> str:
@@ -72,15 +77,17 @@ def _keep_factors(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.save_for_backward(inputs[0], output[1])
 
 
-def _new_rows(_: str, W: Tensor, V: Tensor, grad: Tensor | None, *__: object) -> tuple:
+def _new_rows(_: str, __: str, W: Tensor, V: Tensor, grad: Tensor | None, *___: bool) -> tuple:
     """The result; or given its gradient, those of W and V."""
     return W.new_empty(W.shape), V.new_empty(0 if grad is None else V.shape)
 
 
-def _update(name: str, W: Tensor, V: Tensor, grad: Tensor | None, *flags: bool) -> tuple:
-    out, dV = _new_rows(name, W, V, grad)
+def _update(
+    name: str, backend: str, W: Tensor, V: Tensor, grad: Tensor | None, *flags: bool
+) -> tuple:
+    out, dV = _new_rows(name, backend, W, V, grad)
     given = (t if t is None else t.resolve_conj().contiguous() for t in (W, V, grad))
-    kernels, tensors = kernels_of("triton", __package__), (*given, out, dV if dV.numel() else None)
+    kernels, tensors = kernels_of(backend, __package__), (*given, out, None if grad is None else dV)
     if name == "eigenvector":
         kernels.eigenvector(*tensors)
     else:
@@ -89,20 +96,20 @@ def _update(name: str, W: Tensor, V: Tensor, grad: Tensor | None, *flags: bool) 
 
 
 def _keep_inputs(ctx: Any, inputs: tuple, output: tuple) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.kernel, ctx.flags = inputs[0], inputs[4:]
+    ctx.save_for_backward(*inputs[2:4])
+    ctx.names, ctx.flags = inputs[:2], inputs[5:]
 
 
 def _update_back(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     first_order_only()
-    return None, *_rows(ctx.kernel, *ctx.saved_tensors, grad, *ctx.flags), None, None, None
+    return None, None, *_rows(*ctx.names, *ctx.saved_tensors, grad, *ctx.flags), None, None, None
 
 
 _cholesky = define(
     "cholesky(Tensor C, Tensor floor, str backend) -> (Tensor, Tensor)", _factor, _factors
 )
 _rows = define(
-    "new_rows(str kernel, Tensor W, Tensor V, Tensor? grad, bool pairs, bool inverted)"
+    "new_rows(str kernel, str backend, Tensor W, Tensor V, Tensor? grad, bool pairs, bool inverted)"
     " -> (Tensor, Tensor)",
     _update,
     _new_rows,

@@ -18,6 +18,8 @@ class Passes:
     A `dry` instance launches nothing, and so only tells the shapes and strides of results.
     """
 
+    run = 1  # Z's axis 1 is time, in steps of so many frames.
+
     def __init__(self, lengths: Tensor, bins: int, frames: int, dry: bool = False) -> None:
         self.lengths, self.bins, self.frames, self.dry = lengths, bins, frames, dry
         self.batch = lengths.shape[0]

@@ -1,10 +1,14 @@
 """A source prior that is learned."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, silu
+from torch.autograd import Function
+from torch.nn.functional import conv2d, pad, silu
 
 from .._util.checks import check_count, check_range
+from .._util.eager import tracing, tracked
 from ..ops import valid
 
 BAND = 4  # bins that the network takes together
@@ -85,8 +89,8 @@ class Time:
         return values * self.inside[..., None, None]
 
     def mean(self, values: Tensor) -> Tensor:
-        share = self.share.view(*self.share.shape, *[1] * (values.ndim - 2))
-        return (values * share.to(values.dtype)).sum(1, keepdim=True)
+        found = self.share[:, None].to(values.dtype) @ values.flatten(2)
+        return found.unflatten(2, values.shape[2:])
 
 
 class DilatedBlock(nn.Module):
@@ -104,5 +108,31 @@ class DilatedBlock(nn.Module):
         )
 
 
-def _convolve(layer: nn.Module, h: Tensor) -> Tensor:
+def _convolve(layer: nn.Conv2d, h: Tensor) -> Tensor:
+    if h.is_cpu and layer.dilation[0] > 1 and tracked(layer.weight) and not tracing():
+        return _Dilated.apply(h, layer.weight, layer.dilation[0]) + layer.bias
     return layer(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class _Dilated(Function):
+    """A 3 by 3 convolution. torch's own gradient of its weight is up to 15 times slower."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, weight: Tensor, spacing: int) -> Tensor:
+        ctx.save_for_backward(h, weight)
+        ctx.spacing = spacing
+        return _near(h, weight, spacing)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        (h, weight), d = ctx.saved_tensors, ctx.spacing
+        # With zeros after each row and each item, a neighbour is a fixed number of entries away.
+        x, dy = (pad(part, (0, 0, 0, d, 0, d)).flatten(0, 2) for part in (h, grad))
+        shifts = (d * (t * (h.shape[2] + d) + f) for t in (-1, 0, 1) for f in (-1, 0, 1))
+        taps = [dy[-n:].T @ x[:n] if n < 0 else dy[: len(x) - n].T @ x[n:] for n in shifts]
+        dh = _near(grad, weight.flip(2, 3).transpose(0, 1), d)
+        return dh, torch.stack(taps, 2).view_as(weight), None
+
+
+def _near(h: Tensor, weight: Tensor, spacing: int) -> Tensor:
+    return conv2d(h.permute(0, 3, 1, 2), weight, None, 1, spacing, spacing).permute(0, 2, 3, 1)

@@ -47,9 +47,9 @@ class Weighting:
             return self.frames.power_law_moment(W, self.coefficients)
         return self.frames.moment(W, self.weights(W))
 
-    def covariances(self, W: Tensor, gain: Tensor | None = None) -> Tensor:
-        """mean(g x xᴴ) for each source, packed, and times any `gain`."""
-        return self.frames.covariances(self.weights(W), gain)
+    def covariances(self, W: Tensor) -> Tensor:
+        """mean(g x xᴴ) for each source, packed."""
+        return self.frames.covariances(self.weights(W))
 
     @property
     def state(self) -> State:

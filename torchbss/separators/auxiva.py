@@ -71,13 +71,13 @@ class AuxIVA(Separator):
         else:  # Starting each source as one microphone favours the same talker in every bin.
             rows = unit(mixture.colour) * (norm2(mixture.whiten) > 0)
         start = sorted_rows(rows, norm2(rows) > 0)[:, :, :sources].to(mixture.frames.dtype)
-        level = mixture.level.to(start.real.dtype) ** 2
+        level = mixture.level.to(start.real.dtype)
 
         def step(W: Tensor, memory: Any, _: Rate) -> tuple[Tensor, Any, None]:
             (done,), weighting = memory or (0,), mixture.weighting
             if done in ALIGNED_AFTER and not aimed:
                 W = aligned(W, weighting.frames, mixture.level)
-            V = weighting.covariances(W, mixture.inverse_power)
+            V = weighting.frames.scatter(weighting.weights(W))
             return _rescaled(UPDATES[self.update](W, V), level), (done + 1,), None
 
         def in_order(W: Tensor) -> Tensor:
@@ -88,12 +88,16 @@ class AuxIVA(Separator):
 
 @fused(W="freq source mic", level="freq 1 1")
 def _rescaled(W: Tensor, level: Tensor) -> Tensor:
-    """Gauss leaves a source's scale free, and every prior expects a mean power of one."""
-    return W * inverse_root((level * norm2(W)).mean(1, keepdim=True))
+    """From an update by sums of u, which in each bin only changes the scale of the result.
+
+    Gauss leaves a source's scale free, and every prior expects a mean power of one.
+    """
+    W = W * level
+    return W * inverse_root((level * level * norm2(W)).mean(1, keepdim=True))
 
 
 @fused(W="freq source mic", start="freq 1 mic", colour="freq mic mic", level="freq 1 1")
 def _shares(W: Tensor, start: Tensor, colour: Tensor, level: Tensor) -> Tensor:
     """Each source's in the start's output. That of a talker in front is the largest."""
     shares = abs2(dot(unit(W.detach()), unit(start @ colour).to(W.dtype)))
-    return (level * shares).sum(1, keepdim=True).detach()
+    return (level * level * shares).sum(1, keepdim=True).detach()

@@ -47,7 +47,7 @@ class MaskBeamformer(Separator):
         if mixture.frames.channels == 1:
             return mixture.selector
         # Summed on white data, single precision is enough however alike the microphones are.
-        both = _coloured(mixture.frames.covariances(_masks(speech, noise)), mixture.colour)
+        both = _coloured(mixture.frames.scatter(_masks(speech, noise)), mixture.colour)
         W = type(self).beamformer(*both.chunk(2, 2), mixture.reference, loading=self.loading)
         return W[:, :, :, 0]
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..functional.filters import block_lengths, joined_blocks, split_blocks
 from ..linalg import inverse
+from ..ops import fused
 from ..priors.weighting import Weighting, paired
 
 SHRINKAGE = 0.1  # of each block's wᴴV_b w towards the mean, so that a pause cannot outweigh speech
@@ -30,10 +31,20 @@ def by_block(weighting: Weighting, v: Tensor, block: int, *static: Tensor) -> Te
     if not static:
         weight = weighting.weigh(power.sum(1, keepdim=True) if weighting.pooled else power)
         static = weight, torch.ones_like(weight)
-    rows = split_blocks(paired(*static), block)
-    sums = (split_blocks(power, block) * rows).sum(3, keepdim=True).unflatten(0, (len(power), -1))
-    counts = block_lengths(frames.lengths, power.shape[3], block).clamp_min(1)
-    usual = sums.sum(1, keepdim=True) * frames.inverse_length.real[:, None]
-    relative = sums / counts[..., None, None, None] * inverse(usual)
-    scale = (1 + SHRINKAGE) / (relative + SHRINKAGE)
-    return joined_blocks(scale.flatten(0, 1) * rows, power)
+    counts = block_lengths(frames.lengths, power.shape[3], block)
+    parts = (split_blocks(x, block).unflatten(0, counts.shape) for x in (power, paired(*static)))
+    weights = _rescaled(*parts, counts, frames.inverse_length, SHRINKAGE)
+    return joined_blocks(weights.flatten(0, 1), power)
+
+
+@fused(
+    power="block freq 1 frame", weights="block freq 2 frame", counts="block", inverse_length="1 1 1"
+)
+def _rescaled(
+    power: Tensor, weights: Tensor, counts: Tensor, inverse_length: Tensor, shrinkage: float
+) -> Tensor:
+    """Each block's weights over its weighted power, relative to that of the whole."""
+    sums = (power * weights).sum(4, keepdim=True)
+    usual = sums.sum(1, keepdim=True) * inverse_length.real[:, None]
+    relative = sums / counts.clamp_min(1)[..., None, None, None] * inverse(usual)
+    return (1 + shrinkage) / (relative + shrinkage) * weights

@@ -88,8 +88,7 @@ class FIVE(Separator):
                 weight = by_block(weighting, v, self.block, *pair)
             else:
                 weight = both_weights(v) if varies else weighting.weights(v)
-            V = frames.covariances(weight, mixture.inverse_power)
-            return least_eigenvector(v, V), (v,), None
+            return least_eigenvector(v, frames.scatter(weight)), (v,), None
 
         return Iteration(start, (), repeated(step), rows=lambda v: v)
 

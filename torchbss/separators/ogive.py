@@ -13,12 +13,14 @@ D is Ĉ^-½ where a bin is whitened, or for the natural gradient the de-mixing m
 `rules.AdaGrad` is (13). The code holds wᴴ, as a row, and steps on the preconditioned data (10).
 """
 
+import inspect
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from .. import rules
+from .._util.axes import positions
 from .._util.checks import check_broadcast, check_choice
 from .._util.constants import stacked
 from .._util.eager import tracked
@@ -26,8 +28,9 @@ from .._util.learned import current
 from ..cues import frequencies
 from ..functional.filters import check_block
 from ..linalg import dot, identity_like, inverse_root, norm2, unit
-from ..ops import Frames
-from ..ops.scan import each_bin
+from ..ops import Frames, fused
+from ..ops.matrices import product
+from ..ops.naming import is_ours
 from ..rules import Rate, Rule, RuleState
 from ..stages.base import Choice
 from ..stages.mixture import Mixture
@@ -49,12 +52,12 @@ STEP_SIZES = {
 }
 
 
-def gradient(v: Tensor, moment: Tensor, guard: Tensor) -> Tensor:
+def gradient(v: Tensor, moment: Tensor, a: Tensor | None, guard: Tensor) -> Tensor:
     """−Δᴴ for the row v = wᴴ on white data, given moment = mean(x φ)ᴴ; (batch, freq, 1, mic).
 
-    A second row of `moment` is the direction of aᴴ, which in the static model is that of v.
+    `a` is the direction of aᴴ. In the static model it is None, which stands for v.
     """
-    moment, a = (moment, v) if moment.shape[2] == 1 else (moment[:, :, :1], moment[:, :, 1:])
+    a = v if a is None else a
     return moment / (dot(moment, v).real + guard) - a / (dot(a, v).real + guard)
 
 
@@ -63,27 +66,40 @@ def natural(direction: Tensor, steering: Tensor) -> Tensor:
 
     Δ is orthogonal to D's first row, so only the blocking matrix B = [g, −γI] is left.
     """
-    first, rest = steering[..., :1], steering[..., 1:]  # γ* and gᴴ
-    blocked = direction[..., :1] * rest - direction[..., 1:] * first
-    return torch.cat([dot(blocked, rest), -blocked * first.conj()], -1)
+    is_first = positions(steering, 3) == 0
+    first, rest = steering[..., 0, None], torch.where(is_first, 0, steering)  # γ* and gᴴ
+    blocked = torch.where(is_first, 0, direction[..., 0, None] * rest - direction * first)
+    return torch.where(is_first, dot(blocked, rest), -blocked * first.conj())
 
 
-@each_bin
+@fused(
+    W="freq 1 mic",
+    moment="freq 1 mic",
+    a="freq 1 mic",
+    guard="freq 1 1",
+    rate="1 1 1",
+    basis="freq mic mic",
+    sums="freq 1 mic",
+)
 def _descend(
-    W: Tensor, moment: Tensor, guard: Tensor, rate: Rate, *others: Tensor, rule: Rule, steps: str
+    W: Tensor,
+    moment: Tensor,
+    a: Tensor | None,
+    guard: Tensor,
+    rate: Rate,
+    basis: Tensor | None,
+    is_natural: bool,
+    rule: Rule,
+    *sums: Tensor,
 ) -> tuple[Tensor, ...]:
-    """The next W, its gradient and the rule's state.
-
-    `others` is that state, after a basis unless the `steps` are on "white" data.
-    """
-    if steps == "white":
-        direction = delta = gradient(W, moment, guard)
+    """The next W, its gradient and the rule's state. Without a basis, W is on white data."""
+    if basis is None:
+        direction = delta = gradient(W, moment, a, guard)
     else:
-        basis, others = others[0], others[1:]
         v = W @ basis
-        delta = gradient(v, moment, guard) @ basis.mH
-        direction = natural(delta, unit(v @ basis.mH)) if steps == "natural" else delta
-    W, memory = rule.update(W, direction, others, rate)
+        delta = gradient(v, moment, a, guard) @ basis.mH
+        direction = natural(delta, unit(v @ basis.mH)) if is_natural else delta
+    W, memory = rule.update(W, direction, sums, rate)
     return W, delta, *memory
 
 
@@ -163,19 +179,22 @@ class OGIVE(Separator):
         if self.preconditioner != "whiten":
             basis = torch.where(whitened, identity_like(v), mixture.colour * scale).to(frames.dtype)
         guard = ((scale == 0) + 1e-20).to(W.real.dtype)  # Empty bins get a gradient of 0 / 1.
-        weighting, bases = mixture.weighting, () if basis is None else (basis,)
-        kind = {"whiten": "white", "natural": "natural"}.get(self.preconditioner, "plain")
+        weighting, is_natural = mixture.weighting, self.preconditioner == "natural"
+        descend = _descend if is_ours(self.rule) else inspect.unwrap(_descend)
 
         def rows(W: Tensor) -> Tensor:
-            return W if basis is None else W @ basis
+            return W if basis is None else product(W, basis)
 
         def step(W: Tensor, memory: RuleState, rate: Rate) -> tuple[Tensor, RuleState, Tensor]:
-            v, others = rows(W), (*bases, *memory)
+            v = rows(W)
             if self.block is None:
-                moment = weighting.moment(v)
+                moment, a = weighting.moment(v), None
             else:
-                moment = frames.moment(torch.cat([v, v], 2), by_block(weighting, v, self.block))
-            W, delta, *after = _descend(W, moment, guard, rate, *others, rule=self.rule, steps=kind)
+                weights = by_block(weighting, v, self.block)
+                moment, a = frames.moment(torch.cat([v, v], 2), weights).split(1, 2)
+            rate = rate.to(guard).view(1, 1, 1, 1) if isinstance(rate, Tensor) else rate
+            given = guard, rate, basis, is_natural, self.rule
+            W, delta, *after = descend(W, moment, a, *given, *memory)
             return W, tuple(after), delta
 
         steps = self._fused_steps(frames, weighting.coefficients, basis) or repeated(step)

@@ -27,7 +27,6 @@ from ..functional import Filters
 from ..functional.solves import least_eigenvector, mean_diagonal, reference_gains
 from ..linalg import TINY, abs2, dot, identity_like, inverse, norm2, pack_hermitian, unfold, unit
 from ..ops import Frames, fused
-from ..ops.scan import each_bin
 from ..priors.speech import FRAME_SECONDS, Speech, check_speech
 from ..stages import Mixture
 from ..stages.base import Choice, call, chosen
@@ -125,7 +124,7 @@ class SpeechExtractor(TurnByTurn):
 
             V = z.covariances(torch.stack([noise, target], 2).transpose(1, 3))
             v, load = v.detach() if listener.truncate else v, loading[..., None, None] * hiss
-            V = loaded(v, V, listener.inverse_power, load)
+            V = loaded(V, listener.inverse_power, load)
             w, a = distortionless(v := least_eigenvector(v, V), V, image)
             if left and not listener.truncate and maybe(crowded):
                 # Of talkers who are equally loud, the prior may favour another in each band.
@@ -260,14 +259,14 @@ def _followed(
     return torch.where(moving, own_w, w), torch.where(moving, own_a, a)
 
 
-@each_bin
-def loaded(_: Tensor, V: Tensor, scale: Tensor | float, hiss: Tensor) -> Tensor:
+@fused(V="freq 2 mic mic", scale="freq 1 1", hiss="freq mic mic")
+def loaded(V: Tensor, scale: Tensor | float, hiss: Tensor) -> Tensor:
     """The packed covariances of noise and target, with hiss added to the first."""
     noise, target = scale * V[:, :, 0], scale * V[:, :, 1]
     return torch.cat([(noise + mean_diagonal(noise) * hiss)[:, :, None], target[:, :, None]], 2)
 
 
-@each_bin
+@fused(v="freq 1 mic", V="freq 2 mic mic", image="freq 1 mic")
 def distortionless(v: Tensor, V: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
     """wᴴ and aᴴ, from w as a unit row."""
     a = v @ unfold(V[:, :, 1])

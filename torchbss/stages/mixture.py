@@ -41,7 +41,6 @@ class Mixture:
     colour: Tensor  # L, with C = L Lᴴ; (batch, freq, mic, mic)
     whiten: Tensor  # D, with D C Dᴴ = I on the live directions
     level: Tensor  # (batch, freq, 1, 1); its square averages one over the bins
-    inverse_power: Tensor  # turns weighted covariances of u into those of D x
     steering: Tensor  # the starting mixing vectors as rows, aᴴ; (batch, freq, talker, mic)
     starts: Tensor  # their filters on the microphones, with wᴴa = 1
     presence: Tensor | None  # of each talker by the cue, (batch, freq or 1, talker, frame)
@@ -114,7 +113,7 @@ class Mixture:
         own.weighting = Weighting(prior, frames, absence, self.sample_rate)
         if self.aim.presence is not None and absence is not None:
             first = white_unit(self.start, self.colour, frames.dtype)
-            V = frames.covariances(absence, self.inverse_power)
+            V = frames.scatter(absence)
             each = [least_eigenvector(first, part) for part in V.split(1, 2)]
             v = torch.cat(each, 2) if len(each) > 1 else each[0]
             own.steering, own.starts = _aimed_by(v, self.colour, self.whiten)
@@ -188,9 +187,9 @@ def analyse(
         presence = presence_along(steering, frames, found.covariance, ~dropped)
     settings = balance, int(NARROW * X.shape[1]), mpdr, X.dtype
     begun = levelled_start(steering, selector, image, L, D, *settings)
-    steering, start, level, inverse_power, rows = begun
+    steering, start, level, rows = begun
     white = frames.project(rows, last_use=True)
-    parts = level, inverse_power, steering, start, presence, selector, image, dropped, status
+    parts = level, steering, start, presence, selector, image, dropped, status
     asked = has_start or cue[0] is not None, cue, reference is not None or screen is None
     return Mixture(X, aim, white, L, D, *parts, sample_rate, *asked)
 

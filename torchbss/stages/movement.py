@@ -8,8 +8,15 @@ has moved if it agrees much less with the whole recording than with its neighbou
 import torch
 from torch import Tensor
 
+from .._util.axes import window
 from .._util.smoothing import moving_mean
-from ..functional.filters import block_lengths, in_blocks, joined_blocks, split_blocks
+from ..functional.filters import (
+    block_lengths,
+    cut_into_blocks,
+    in_blocks,
+    joined_blocks,
+    split_blocks,
+)
 from ..linalg import TINY, diagonal, identity_like, inverse, unfold
 from ..ops import Frames, cleared, fused, lay_out, valid
 from ..ops.matrices import cholesky
@@ -100,20 +107,25 @@ def nearby(values: Tensor, blocks: int = NEIGHBOURS) -> Tensor:
     return moving_mean(values, 1, blocks)
 
 
+@fused(sums="block sample")
+def _triangle(sums: Tensor) -> Tensor:
+    """A mean per frame, in which the blocks around each count 1, 2, 3, 2 and 1 times."""
+    near = [(3 - abs(k)) * window(sums, 1, k, sums.shape[1]) for k in range(-2, 3)]
+    return sum(near[1:], near[0]) * (1 / (9 * BLOCK))
+
+
 class InBlocks:
     """`Frames` whose filters change with the block: (batch · block, freq, source, mic)."""
 
     def __init__(self, frames: Frames) -> None:
-        self.lengths, self.energy, spectra = frames.lengths, frames.energy, frames.spectra()
-        self._blocks, self._like = in_blocks(spectra, frames.lengths, BLOCK), spectra
+        self.lengths, self.energy = frames.lengths, frames.energy
+        self._blocks = cut_into_blocks(frames, BLOCK)
+        self._like = frames.data.new_empty(frames.lengths.shape[0], 0, 0, frames.launcher.frames)
 
     def covariances(self, weight: Tensor) -> Tensor:
         """Packed, over each block and two on either side, for weights on the whole."""
-        blocks = self._blocks
-        sums = blocks.covariances(split_blocks(weight, BLOCK)) * blocks.lengths.view(-1, 1, 1, 1, 1)
-        sums = sums.unflatten(0, (weight.shape[0], -1))
-        triangle = sums.add(nearby(sums, 3), alpha=3).add(nearby(sums, 5), alpha=5)
-        return triangle.flatten(0, 1) / (9 * BLOCK)
+        sums = self._blocks.scatter(split_blocks(weight, BLOCK))
+        return _triangle(sums.flatten(1).unflatten(0, (weight.shape[0], -1))).reshape(sums.shape)
 
     def output(self, W: Tensor) -> Tensor:
         return joined_blocks(self._blocks.project(W).spectra(), self._like)

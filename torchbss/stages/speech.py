@@ -57,13 +57,13 @@ class Listener:
         image: The filter on the mixture's `frames` that gives that microphone, so divided.
         gains: If set, what the prior's powers are multiplied by, (batch, frame, 1).
         mics: The number of channels that add something, (batch,).
+        inverse_power: Turns weighted covariances of the `frames` into those of the white data.
     """
 
     def __init__(self, prior: Speech, mixture: Mixture, truncate: bool = False) -> None:
         self.prior, self.mixture, self.truncate = prior, mixture, truncate
-        self.inverse_power = mixture.inverse_power[..., 0]
-        given = mixture.image, mixture.level, self.inverse_power, mixture.whiten
-        self.scale, self.image, self.mics, self._per_channel = _scales(*given, mixture.frames.dtype)
+        found = _scales(mixture.image, mixture.level, mixture.whiten, mixture.frames.dtype)
+        self.scale, self.image, self.mics, self.inverse_power, self._per_channel = found
         self.gains: Tensor | None = None
 
     @cached_property
@@ -113,16 +113,15 @@ class Listener:
         return Judged(y, powers[:, :, 0], removed, verdict)
 
 
-@fused(image="freq 1 mic", level="freq 1 1", inverse_power="freq 1 1", whiten="freq mic mic")
-def _scales(
-    image: Tensor, level: Tensor, inverse_power: Tensor, whiten: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, ...]:
+@fused(image="freq 1 mic", level="freq 1 1", whiten="freq mic mic")
+def _scales(image: Tensor, level: Tensor, whiten: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """The attributes of a `Listener`."""
     power, gain, real = norm2(image).mean(1, keepdim=True), inverse(level), dtype.to_real()
     mics = (norm2(whiten) > 0).sum(2).amax(1)[:, 0]
+    inverse_power = inverse(level.to(real) ** 2)
     per_channel = by_frame(inverse_power * inverse((mics - 1).to(real))[:, None, None, None])
     image = (image * (inverse_root(power) * gain)).to(dtype)
-    return (power * inverse_root(power)).to(real), image, mics, per_channel
+    return (power * inverse_root(power)).to(real), image, mics, inverse_power, per_channel
 
 
 @fused(

@@ -84,16 +84,13 @@ def levelled_start(
     mpdr: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
-    """The steering rows and their filters, the level, its inverse square, and the filters that
-    give u.
-    """
+    """The steering rows and their filters, the level, and the filters that give u."""
     start = distortionless(steering @ D.mH) @ D if mpdr else distortionless(steering)
     power, heard = norm2(start @ L), norm2(image)
     cancelled = power <= CANCELLED * heard
     steering, start = (torch.where(cancelled, selector, row) for row in (steering, start))
     level = _level(torch.where(cancelled, heard, power)[:, :, 0, None], balance, loudest)
-    inverse_power = inverse(level[..., None].to(dtype.to_real()) ** 2)
-    return steering, start, level, inverse_power, (level * D).to(dtype)
+    return steering, start, level, (level * D).to(dtype)
 
 
 def _level(power: Tensor, balance: float, loudest: int) -> Tensor:

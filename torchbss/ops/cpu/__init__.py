@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..memory import empty, keep_freed_memory
 from ..passes import Passes
-from . import factor, kernels, ogive, openmp, past, power_law
+from . import eigen, factor, kernels, ogive, openmp, past, power_law, projections
 from .simd import FRAMES, LANES
 
 keep_freed_memory()
@@ -34,7 +34,30 @@ def cholesky(*tensors: Tensor) -> None:
     factor.cholesky(openmp.count(), *(tensor.detach().numpy() for tensor in tensors))
 
 
+def eigenvector(v: Tensor, V: Tensor, grad: Tensor | None, out: Tensor, dV: Tensor | None) -> None:
+    """See `ops.matrices`. All are contiguous."""
+    _update(eigen, (), v, V, grad, out, dV)
+
+
+def projected(
+    W: Tensor, V: Tensor, grad: Tensor | None, out: Tensor, dV: Tensor | None, *flags: bool
+) -> None:
+    """Likewise."""
+    _update(projections, (flags,), W, V, grad, out, dV)
+
+
+def _update(module: Any, settings: tuple, *tensors: Tensor | None) -> None:
+    arrays = [t.numpy(force=True).reshape(-1, *t.shape[2:]) for t in tensors if t is not None]
+    if tensors[-1] is None:
+        module.forward(openmp.count(), *settings, *arrays)
+    else:
+        arrays[-1].fill(0)
+        module.backward(openmp.count(), *settings, *arrays)
+
+
 class Kernels(Passes):
+    run = FRAMES
+
     def channels(self, Z: Tensor) -> int:
         return Z.shape[3]
 
@@ -51,13 +74,8 @@ class Kernels(Passes):
 
     def correlate(self, Y: Tensor, Z: Tensor) -> Tensor:
         out = self._new(torch.complex128, self.bins, Y.shape[3], Z.shape[3])
-        self._sum(kernels.correlate, Y, Z, False, out)
+        self._launch(kernels.correlate, self.lengths, Y, Z, Y is Z, out)
         return out
-
-    def covariance(self, Z: Tensor) -> Tensor:
-        lower = self._new(torch.complex128, self.bins, Z.shape[3], Z.shape[3])
-        self._sum(kernels.correlate, Z, Z, True, lower)
-        return lower + lower.tril(-1).conj_physical().mT
 
     def covariances(self, weight: Tensor, Z: Tensor) -> Tensor:
         mics = Z.shape[3]

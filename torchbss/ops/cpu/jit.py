@@ -1,4 +1,4 @@
-"""The three ways in which a function here is compiled.
+"""The ways in which a function here is compiled.
 
 Kernels spell their work out as loops. Assigning one array to another costs seconds to compile.
 """
@@ -7,9 +7,11 @@ import pickle
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from llvmlite import ir
 from numba import njit
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.codegen import JITCodeLibrary
@@ -17,11 +19,19 @@ from numba.core.compiler import Compiler
 
 from .simd import FLAGS, LANES
 
-_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+_HERE = Path(__file__).parent
+_FILES = *sorted(_HERE.glob("*.py")), _HERE.parent / "plain.py", _HERE.parents[1] / "linalg.py"
+_SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, _FILES)))
 
 
 class _Unbuilt(JITCodeLibrary):
     """Code that only ever runs inside a kernel, which is where it is optimised and built."""
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        for function in module.functions:
+            if not function.is_declaration and "alwaysinline" not in function.attributes:
+                function.attributes.add("noinline")
+        super().add_ir_module(module)
 
     def _optimize_final_module(self) -> None:
         pass
@@ -41,14 +51,16 @@ class _TaskCompiler(Compiler):
 
 
 inline = njit(inline="always")
-task = njit(
+_part = partial(
+    njit,
     fastmath=set(FLAGS),
     error_model="numpy",
-    forceinline=True,
     no_cpython_wrapper=True,
     no_cfunc_wrapper=True,
     pipeline_class=_TaskCompiler,
 )
+task = _part(forceinline=True)
+routine = _part(forceinline=False)  # never inlined, for what a kernel calls from many places
 
 
 def kernel(function: Callable) -> Any:

@@ -64,19 +64,23 @@ def _unpack(k: int, spans: Array, lengths: Array, Z: Array, X: Array) -> None:
 
 
 @task
-def _correlate(k: int, spans: Array, Y: Array, Z: Array, lower: bool, sums: Array) -> None:
-    b, first, end = spans[k]
-    for block in range(Z.shape[2]):  # outermost, so that its sums stay in the first cache
-        for run in range(first, end):
-            for s in range(Y.shape[3]):
-                prefetch(Y, (b, run + AHEAD, block, s))
-                # There are too few registers to keep y.
-                for m in range(s if lower else Z.shape[3]):
-                    y, x = widen(load(Y, (b, run, block, s))), widen(load(Z, (b, run, block, m)))
-                    accumulate_product(sums, (k, block, s, m), y, conj(x))
-                if lower:
-                    y = widen(load(Y, (b, run, block, s)))
-                    accumulate(sums, (k, block, s, s), real(y * conj(y)))
+def _correlate(k: int, lengths: Array, Y: Array, Z: Array, hermitian: bool, out: Array) -> None:
+    """A task is one block of bins. If Y is Z, only the lower triangle is summed."""
+    (b, block), rows, mics = divmod(k, Z.shape[2]), Y.shape[3], Z.shape[3]
+    sums = aligned((rows, mics, 2, LANES), np.float64)
+    for run in range(-(-lengths[b] // FRAMES)):
+        for s in range(rows):
+            prefetch(Y, (b, run + AHEAD, block, s))
+            for m in range(s if hermitian else mics):  # There are too few registers to keep y.
+                y, x = widen(load(Y, (b, run, block, s))), widen(load(Z, (b, run, block, m)))
+                accumulate_product(sums, (s, m), y, conj(x))
+            if hermitian:
+                y = widen(load(Y, (b, run, block, s)))
+                accumulate(sums, (s, s), real(y * conj(y)))
+    for f in range(min(LANES, out.shape[1] - block * LANES)):
+        for s, m in np.ndindex(rows, mics):
+            i, j, sign = (m, s, -1) if hermitian and m > s else (s, m, 1)
+            out[b, block * LANES + f, s, m] = complex(sums[i, j, 0, f], sign * sums[i, j, 1, f])
 
 
 @task
@@ -287,10 +291,8 @@ def unpack(threads: int, spans: Array, lengths: Array, Z: Array, X: Array) -> No
 
 
 @kernel
-def correlate(threads: int, spans: Array, Y: Array, Z: Array, lower: bool, out: Array) -> None:
-    sums = aligned((len(spans), Z.shape[2], Y.shape[3], Z.shape[3], 2, LANES), np.float64)
-    parallel_for(threads, len(spans), _correlate, (spans, Y, Z, lower, sums))
-    gather(sums, spans, out)
+def correlate(threads: int, lengths: Array, Y: Array, Z: Array, same: bool, out: Array) -> None:
+    parallel_for(threads, len(Z) * Z.shape[2], _correlate, (lengths, Y, Z, same, out))
 
 
 @kernel

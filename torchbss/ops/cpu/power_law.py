@@ -36,8 +36,17 @@ def _weigh(G: Array, coeffs: Array) -> None:
 
 @task
 def _power_law_moment(k: int, spans: Array, W: Array, coeffs: Array, Z: Array, sums: Array) -> None:
-    b, first, end = spans[k]
-    blocks, sources, mics = W.shape[1:4]
+    if W.shape[2] == 1:  # An extractor gets code of its own, without loops over the sources.
+        _moment_of(1, k, spans, W, coeffs, Z, sums)
+    else:
+        _moment_of(W.shape[2], k, spans, W, coeffs, Z, sums)
+
+
+@task
+def _moment_of(
+    sources: int, k: int, spans: Array, W: Array, coeffs: Array, Z: Array, sums: Array
+) -> None:
+    (b, first, end), blocks, mics = spans[k], W.shape[1], W.shape[3]
     Y = aligned((blocks, sources, 2, FRAMES, LANES), np.float32)
     G = aligned((sources, FRAMES, LANES), np.float32)
     by_frame = G.reshape(-1, LANES)
@@ -45,7 +54,8 @@ def _power_law_moment(k: int, spans: Array, W: Array, coeffs: Array, Z: Array, s
         for s in range(sources):
             store(G, (s,), real(zeros()))
         for block in range(blocks):
-            look_ahead(Z, b, run, block + AHEAD)
+            if sources > 1:  # With one, the processor looks ahead better by itself.
+                look_ahead(Z, b, run, block + AHEAD)
             for s in range(sources):
                 y = output(W, Z, b, run, block, s, 0, mics)
                 store(Y, (block, s), y)

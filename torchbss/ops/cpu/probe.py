@@ -12,8 +12,8 @@ from .simd import FRAMES, LANES
 def try_numba() -> None:
     """Sum a covariance. Every batch separator needs that kernel, so nothing more is compiled."""
     Z = np.zeros((1, 1, 1, 1, 2, FRAMES, LANES), np.float32)
-    spans, out = np.array([(0, 0, 1)], np.int64), np.zeros((1, 1, 1, 1), np.complex128)
-    kernels.correlate(1, spans, Z, Z, True, out)
+    lengths, out = np.ones(1, np.int64), np.zeros((1, 1, 1, 1), np.complex128)
+    kernels.correlate(1, lengths, Z, Z, True, out)
 
 
 def try_llvm() -> None:

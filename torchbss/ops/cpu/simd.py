@@ -28,10 +28,12 @@ Parts = Sequence[ir.Value]  # [real] or [real, imaginary]
 
 
 class Tile(types.Type):
-    def __init__(self, parts: int, bits: int = 32) -> None:
-        self.parts, self.bits = parts, bits
-        self.vector = ir.VectorType(ir.FloatType() if bits == 32 else ir.DoubleType(), SIZE)
-        super().__init__(f"Tile({parts}, {bits})")
+    """With a `size` of LANES it is a *number*: one for each bin."""
+
+    def __init__(self, parts: int, bits: int = 32, size: int = SIZE) -> None:
+        self.parts, self.bits, self.size = parts, bits, size
+        self.vector = ir.VectorType(ir.FloatType() if bits == 32 else ir.DoubleType(), size)
+        super().__init__(f"Tile({parts}, {bits}, {size})")
 
 
 @register_model(Tile)
@@ -84,9 +86,13 @@ class Code:
         view, leading = self._view(array), cgutils.unpack_tuple(self.builder, index)
         full = leading + [_INDEX(0)] * (len(view.shape.type) - len(leading))
         first = cgutils.get_item_pointer(self.context, self.builder, self.array, view, full)
+        return self.vectors(first, size, parts, _INDEX(0))
+
+    def vectors(self, address: ir.Value, size: int, parts: int, skipped: ir.Value) -> Parts:
+        """The same, starting so many entries after an address."""
         is_double = self.array.dtype == types.float64  # type: ignore[union-attr]
         vector = ir.VectorType(ir.DoubleType() if is_double else ir.FloatType(), size)
-        first = self.builder.bitcast(first, vector.as_pointer())
+        first = self.builder.bitcast(self.builder.gep(address, [skipped]), vector.as_pointer())
         return [self.builder.gep(first, [_INDEX(k)]) for k in range(parts)]
 
     def read(self, array: ir.Value, index: ir.Value, size: int, parts: int) -> Parts:
@@ -151,6 +157,47 @@ def load(_: Any, array: types.Array, index: Index) -> Any:
     """The tile array[index]: complex if three axes remain, real if two."""
     tile = Tile(array.ndim - len(index) - 1)
     return _lower(tile, (array, index), lambda code, a, i: code.read(a, i, SIZE, tile.parts))
+
+
+@intrinsic
+def pointer(_: Any, array: types.Array) -> Any:
+    """To the first entry. It does not keep the array alive."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, _: Any, values: Parts) -> ir.Value:
+        return context.make_array(array)(context, builder, *values).data
+
+    return types.CPointer(array.dtype)(array), codegen
+
+
+@intrinsic
+def load_number(_: Any, floats: types.CPointer, index: types.Integer) -> Any:
+    """The complex number that starts at floats[index], real part first."""
+
+    def body(code: Code, p: ir.Value, i: ir.Value) -> Parts:
+        return [code.builder.load(part, align=4) for part in code.vectors(p, LANES, 2, i)]
+
+    return _lower(Tile(2, 32, LANES), (floats, index), body)
+
+
+@intrinsic
+def store_number(_: Any, floats: types.CPointer, index: types.Integer, z: Tile) -> Any:
+    def body(code: Code, p: ir.Value, i: ir.Value, parts: Parts) -> None:
+        for place, part in zip(code.vectors(p, LANES, len(parts), i), parts, strict=True):
+            code.builder.store(part, place, align=4)
+
+    return _lower(types.void, (floats, index, z), body)
+
+
+@intrinsic
+def number(_: Any, value: types.Number) -> Any:
+    """A real number that is the same in every bin."""
+    tile = Tile(1, 32, LANES)
+
+    def body(code: Code, x: ir.Value) -> Parts:
+        first = code.builder.insert_element(tile.vector(None), x, _INT(0))
+        return [code.pick(first, [0] * LANES)]
+
+    return _lower(tile, (types.float32,), body)
 
 
 @intrinsic
@@ -349,13 +396,42 @@ def conj(_: Any, tile: Tile) -> Any:
 
 @intrinsic
 def real(_: Any, tile: Tile) -> Any:
-    return _lower(Tile(1, tile.bits), (tile,), lambda code, z: z[:1])
+    return _lower(Tile(1, tile.bits, tile.size), (tile,), lambda code, z: z[:1])
 
 
 @intrinsic
 def widen(_: Any, tile: Tile) -> Any:
     """The complex tile in double precision."""
     return _lower(WIDE, (tile,), lambda code, z: [code.builder.fpext(p, WIDE.vector) for p in z])
+
+
+@intrinsic
+def reciprocal(_: Any, tile: Tile) -> Any:
+    """Of a real tile."""
+    return _lower(tile, (tile,), lambda code, z: [code.builder.fdiv(tile.vector(1.0), *z)])
+
+
+@intrinsic
+def root(_: Any, tile: Tile) -> Any:
+    """The square root of a real tile."""
+    name = f"llvm.sqrt.v{tile.size}f{tile.bits}"
+    return _lower(tile, (tile,), lambda code, z: [code.call(name, tile.vector, *z)])
+
+
+@intrinsic
+def lacking(_: Any, tile: Tile) -> Any:
+    """Zero where a real tile is positive, and one elsewhere."""
+    zero, one = tile.vector(None), tile.vector(1.0)
+
+    def body(code: Code, z: Parts) -> Parts:
+        return [code.builder.select(code.builder.fcmp_ordered(">", *z, zero), zero, one)]
+
+    return _lower(tile, (tile,), body)
+
+
+@intrinsic
+def _neg(_: Any, tile: Tile) -> Any:
+    return _lower(tile, (tile,), lambda code, z: [*map(code.neg, z)])
 
 
 @intrinsic
@@ -366,6 +442,11 @@ def _add(_: Any, left: Tile, right: Tile) -> Any:
 @intrinsic
 def _mul(_: Any, left: Tile, right: Tile) -> Any:
     return _lower(right, (left, right), lambda code, a, b: [*map(code.sum_of, code.terms(a, b))])
+
+
+@overload(operator.neg, strict=False)
+def _minus(a: Any) -> Any:
+    return (lambda a: _neg(a)) if isinstance(a, Tile) else None
 
 
 @overload(operator.add, strict=False)

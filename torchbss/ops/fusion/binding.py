@@ -102,13 +102,17 @@ def _new(field: Field, on_gpu: bool) -> str:
     """An output lies in memory as the passes over the data read it.
 
     So bins are innermost in what also has frames, and on a GPU in filters. Frames are outermost
-    in a weight for all bins.
+    in a weight for all bins, and blocks of frames lie outside their frames.
     """
     (shape, dtype), ranks = field, [length_rank(size) for size in field.shape]
     if shape[:2] == ("batch", "1") and shape[3:] == ("frame",):
         return f"empty({_row(shape)}, {dtype}, device, (0, 3, 2, 1))"
     if sum(map(bool, ranks)) > 1 or (on_gpu and "freq" in shape and dtype == torch.cfloat):
-        order = sorted(range(1, len(shape)), key=lambda k: (ranks[k] == max(ranks), not ranks[k]))
+        keys = [
+            (rank == max(ranks), size != "block", not rank)
+            for size, rank in zip(shape, ranks, strict=True)
+        ]
+        order = sorted(range(1, len(shape)), key=keys.__getitem__)
         return f"empty({_row(shape)}, {dtype}, device, {(0, *order)})"
     return f"torch.empty({', '.join(shape)}, dtype={dtype}, device=device)"
 

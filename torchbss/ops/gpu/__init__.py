@@ -126,7 +126,9 @@ class Kernels(Passes):
             kernel, group = kernels.covariance_rows, _group(mics, mics, HELD_ROWS)
             rows *= mics
         self._sweep(kernel, tensors, rows, mics, group, POOLED=pooled)
-        return sums.sum(1).movedim(-1, 1)
+        out = self._new(torch.float32, self.bins, *sums.shape[2:5])  # as the solves read it
+        torch.sum(sums, 1, out=out.movedim(1, -1))
+        return out
 
     def correlate(self, Y: Tensor, Z: Tensor) -> Tensor:
         rows, mics = Y.shape[2], Z.shape[2]

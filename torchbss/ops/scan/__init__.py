@@ -14,11 +14,10 @@ from ..._util.eager import tracing, tracked
 from .. import backend_for
 from ..whole import define_whole
 from . import fused, names
-from .bins import each_bin
 from .layout import Field
 from .loop import Transition, loop
 
-__all__ = ["each_bin", "loop", "scan"]
+__all__ = ["loop", "scan"]
 
 
 def scan(

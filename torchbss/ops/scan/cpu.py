@@ -3,9 +3,8 @@
 import ctypes
 import platform
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import cache
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -35,11 +34,11 @@ FLUSH_SUBNORMALS = """
 """  # fmt: skip
 HEADER = struct.Struct("qqq")  # of stored code: the scratch space, the parts and its own length
 
-# Every job starts with these, after a counter of the work that has been taken.
-FIELDS = None, "count", "table", "scratches"
-NUMBERS = "count", "frames", "asked", "step"  # The other fields are addresses.
+# A job is a counter of the work that has been taken, and then these. `asked` is the number of parts
+# that a stream should be cut into, and `gates` has the teams' counters.
+FIELDS = "count", "table", "scratches", "frames", "states", "inputs", "outputs", "asked", "gates"
+NUMBERS = "count", "frames", "asked"  # The other fields are addresses.
 
-# Then come frames, states, inputs, outputs, the parts that are asked for, and the teams' counters.
 # A team waits for all its parts, so there are none unless OpenMP gave each a thread.
 STREAMS = """
   %wants = icmp sgt i64 %asked, 1
@@ -86,74 +85,12 @@ step:
   br i1 %more, label %step, label %take
 """
 
-# Then come the number of threads that have begun, and each tensor's address and step per bin.
-BINS = """
-  %begun = getelementptr i64, ptr %job, i64 4
-  %thread = atomicrmw add ptr %begun, i64 1 monotonic
-  %rows = getelementptr [{room} x float], ptr %scratches, i64 %thread
-  %output = getelementptr [{input} x float], ptr %rows, i64 1
-  %scratch = getelementptr [{output} x float], ptr %output, i64 1
-  br label %take
-take:
-  %first = atomicrmw add ptr %job, i64 {group} monotonic
-  %left = sub i64 %count, %first
-  %any = icmp sgt i64 %left, 0
-  br i1 %any, label %step, label %done
-step:
-  %bins = call i64 @llvm.smin(i64 %left, i64 {group})
-{before}
-  call void @frame(
-    ptr null, ptr %rows, ptr %output, ptr %scratch, ptr null, ptr %table,
-    i64 0, i64 {group}, ptr null, i64 1
-  )
-{after}
-  br label %take
-"""
-
-# Copies width x bins floats. Each side has an address, and a step along each of the two.
-MOVE = """
-define internal void @move(
-  ptr %from, i64 %from.k, i64 %from.f, ptr %to, i64 %to.k, i64 %to.f, i64 %width, i64 %bins
-) noinline {
-  br label %outer
-outer:
-  %k = phi i64 [0, %0], [%k.1, %latch]
-  %i.0 = mul i64 %k, %from.k
-  %j.0 = mul i64 %k, %to.k
-  br label %inner
-inner:
-  %f = phi i64 [0, %outer], [%f.1, %inner]
-  %i = phi i64 [%i.0, %outer], [%i.1, %inner]
-  %j = phi i64 [%j.0, %outer], [%j.1, %inner]
-  %source = getelementptr float, ptr %from, i64 %i
-  %target = getelementptr float, ptr %to, i64 %j
-  %value = load float, ptr %source
-  store float %value, ptr %target
-  %i.1 = add i64 %i, %from.f
-  %j.1 = add i64 %j, %to.f
-  %f.1 = add i64 %f, 1
-  %more.f = icmp slt i64 %f.1, %bins
-  br i1 %more.f, label %inner, label %latch
-latch:
-  %k.1 = add i64 %k, 1
-  %more.k = icmp slt i64 %k.1, %width
-  br i1 %more.k, label %outer, label %done
-done:
-  ret void
-}
-"""
-
 
 class Compiled(NamedTuple):
     work: Callable
-    scratch: int  # floats per task or thread
+    scratch: int  # floats per task
     parts: int  # the most threads that a stream is worth
     table: ctypes.Array
-
-    def start(self, count: int, tasks: int, rooms: int, *fields: int) -> None:
-        scratch = torch.empty(rooms, self.scratch, dtype=torch.float32, device="cpu")
-        job = 0, count, ctypes.addressof(self.table), scratch.data_ptr(), *fields
-        openmp.together(self.work, (ctypes.c_int64 * len(job))(*job), tasks)
 
 
 def fits(plan: Plan, device: torch.device) -> bool:
@@ -166,28 +103,18 @@ def run(plan: Plan, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
     kernel = _kernel(plan)
     parts = max(min(openmp.count() // streams, kernel.parts), 1)
     gates = (ctypes.c_int64 * (ALIGNMENT * streams * (parts > 1)))()
-    tasks, team = streams * parts, (parts, ctypes.addressof(gates))
-    kernel.start(streams, tasks, tasks, frames, *buffers, *team)
-
-
-def run_bins(plan: Plan, count: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """The tensors are contiguous, and have `count` bins over all their items, or one for all."""
-    widths, fields = list[int](), list[int]()
-    for tensor in (*inputs, *outputs):
-        bins = tensor.shape[0] * tensor.shape[1]
-        widths.append(tensor.nbytes // 4 // bins)
-        fields += tensor.data_ptr(), widths[-1] * (bins > 1)
-    _kernel(plan, *widths).start(count, count, openmp.count(), 0, *fields)
+    scratch = torch.empty(streams * parts, kernel.scratch, dtype=torch.float32, device="cpu")
+    job: tuple = 0, streams, ctypes.addressof(kernel.table), scratch.data_ptr(), frames
+    job += *buffers, parts, ctypes.addressof(gates)
+    openmp.together(kernel.work, (ctypes.c_int64 * len(job))(*job), len(scratch))
 
 
 @cache
-def _kernel(plan: Plan, *widths: int) -> Compiled:
-    """A scan, or given the tensors' widths a function of each bin."""
-
+def _kernel(plan: Plan) -> Compiled:
     def build() -> bytes:
         program, row = plan.program, row_length(plan.program.bins)
         code = Unrolled(program).code() if program.size <= UNROLLED else tabled(program)
-        worker, scratch = (_bins if widths else _streams)(plan, row, code.scratch, widths)
+        worker, scratch = _worker(plan, row, code.scratch)
         native = machine.compiled(code.text + worker + ROUTINES)
         work = program.size * program.bins // len(program.sweeps)
         parts = min(work // GRAIN, program.bins // ALIGNMENT)
@@ -199,8 +126,11 @@ def _kernel(plan: Plan, *widths: int) -> Compiled:
     return Compiled(work, scratch, parts, ctypes.create_string_buffer(rest[size:]))
 
 
-def _streams(plan: Plan, row: int, scratch: int, _: Sequence[int]) -> tuple[str, int]:
-    """The board lies after the scratch space of a team's first thread."""
+def _worker(plan: Plan, row: int, scratch: int) -> tuple[str, int]:
+    """What each thread runs on a job, and the floats of scratch space that a task needs.
+
+    The board lies after the scratch space of a team's first thread.
+    """
     own, scratch, bins = scratch, scratch + len(plan.program.pools), plan.program.bins
     sizes = {"state": plan.state, "input": plan.inputs, "output": plan.outputs, "scratch": scratch}
     fields = {name: row * slots for name, slots in (sizes | {"own": own}).items()}
@@ -208,40 +138,11 @@ def _streams(plan: Plan, row: int, scratch: int, _: Sequence[int]) -> tuple[str,
     buffers = ", ".join(f"ptr %{name}" for name in BUFFERS)
     frame = "%left" if plan.program.backwards else "%so_far"
     body = STREAMS.format(frame=frame, buffers=buffers, share=SHARE, **fields)
-    return _worker(body, "frames", "states", "inputs", "outputs", "asked", "gates"), scratch * row
-
-
-def _bins(plan: Plan, row: int, scratch: int, widths: Sequence[int]) -> tuple[str, int]:
-    def moves(reading: bool) -> Iterator[str]:
-        for n, (slot, width) in enumerate(zip(accumulate((0, *widths)), widths, strict=False)):
-            if (slot < plan.inputs) == reading:
-                yield f"%skip{n} = mul i64 %first, %step{n}"
-                yield f"%here{n} = getelementptr float, ptr %tensors{n}, i64 %skip{n}"
-                yield f"%slot{n} = getelementptr float, ptr %rows, i64 {slot * row}"
-                ends = f"ptr %here{n}, i64 1, i64 %step{n}", f"ptr %slot{n}, i64 {row}, i64 1"
-                source, target = ends if reading else ends[::-1]
-                yield f"call void @move({source}, {target}, i64 {width}, i64 %bins)"
-
-    room = (plan.inputs + plan.outputs + scratch) * row
-    body = BINS.format(
-        room=room,
-        input=plan.inputs * row,
-        output=plan.outputs * row,
-        group=plan.program.bins,
-        before="\n".join(moves(reading=True)),
-        after="\n".join(moves(reading=False)),
-    )
-    tensors = (f"{name}{n}" for n in range(len(widths)) for name in ("tensors", "step"))
-    return MOVE + _worker(body, None, *tensors), room
-
-
-def _worker(body: str, *fields: str | None) -> str:
-    """What each thread runs on a job, which is a row of 64-bit numbers and addresses."""
     enter, leave = FLUSH_SUBNORMALS if platform.machine() in ("x86_64", "AMD64") else ("", "")
     loads = (
         f"%{name}.at = getelementptr i64, ptr %job, i64 {n}\n"
-        f"%{name} = load {'i64' if name.startswith(NUMBERS) else 'ptr'}, ptr %{name}.at\n"
-        for n, name in enumerate((*FIELDS, *fields))
-        if name
+        f"%{name} = load {'i64' if name in NUMBERS else 'ptr'}, ptr %{name}.at\n"
+        for n, name in enumerate(FIELDS, 1)
     )
-    return f"\ndefine void @work(ptr %job) {{{enter}{''.join(loads)}{body}done:{leave}ret void\n}}"
+    text = f"{enter}{''.join(loads)}{body}done:{leave}ret void"
+    return f"\ndefine void @work(ptr %job) {{{text}\n}}", scratch * row

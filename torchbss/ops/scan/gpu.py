@@ -5,7 +5,7 @@ last. For a sum over bins, the warps of a stream post their shares to each other
 """
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -21,9 +21,7 @@ from .layout import row_length
 from .plan import Plan
 from .program import Program
 
-# Operations in a stream's step, and in a function of each bin. More would compile too slowly.
-LARGEST, LARGEST_BIN = 45_000, 6_000
-MOST_HELD = 280  # values; a thread has 255 registers, and spills the rest
+LARGEST = 45_000  # operations in a step; more would compile too slowly
 RESIDENT = 8  # warps that a multiprocessor can hold, however many registers they use
 
 OPERATIONS = {
@@ -58,35 +56,14 @@ def scan(state, inputs, outputs, board, frames, BLOCK: tl.constexpr, PARTS: tl.c
 {after}
 """
 
-BIN_KERNEL = """\
-def each_bin({tensors}, count, BLOCK: tl.constexpr):
-    f = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), count - 1)
-{body}
-"""
-
 
 def fits(plan: Plan, device: torch.device) -> bool:
-    """A function of each bin must fit in registers, since its torch form costs little more."""
     program = plan.program
-    if not plan.state:
-        return program.size <= LARGEST_BIN and program.most_held <= MOST_HELD
     if device.type == "cuda":  # A stream's warps wait for each other, so all must be resident.
         room = RESIDENT * torch.cuda.get_device_properties(device).multi_processor_count
         if 2 * triton.cdiv(program.bins, WARP) > room:
             return False
     return program.size <= LARGEST
-
-
-def run_bins(plan: Plan, count: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """As on the CPU."""
-    tensors = [torch.view_as_real(t) if t.is_complex() else t for t in (*inputs, *outputs)]
-    widths = tuple(t.shape[2:].numel() for t in tensors)
-    steps = tuple(t.shape[2:].numel() * (t.shape[:2].numel() > 1) for t in tensors)
-    block = triton.next_power_of_2(count) if warps.INTERPRETED else WARP
-    kernel = _bin_kernel(plan.program, widths, steps)
-    launch(
-        kernel, triton.cdiv(count, block), *tensors, count, BLOCK=block, num_warps=1, maxnreg=255
-    )
 
 
 def run(plan: Plan, state: Tensor, inputs: Tensor, outputs: Tensor) -> None:
@@ -126,25 +103,6 @@ def _kernel(program: Program) -> Any:
         after=_indented(stores, 1),
     )
     return jit_source(source, "scan", ["frames"], warps=warps)
-
-
-@cache
-def _bin_kernel(program: Program, widths: tuple[int, ...], steps: tuple[int, ...]) -> Any:
-    tensors = [f"tensor{n}" for n in range(len(widths))]
-    places = [f"tensor{n} + {k}" for n, width in enumerate(widths) for k in range(width)]
-
-    def body() -> Iterator[str]:
-        yield from (f"{name} += f * {step}" for name, step in zip(tensors, steps, strict=True))
-        for index in program.sweeps[0].nodes:  # An input is read only once it is needed.
-            kind, _, slot = program.graph.nodes[index]
-            if kind == "input":
-                yield f"input{slot} = warps.load({places[int(slot)]})"
-            yield _statement(program, index)
-        for place, value in zip(places[program.inputs :], program.outputs, strict=True):
-            yield f"warps.store({place}, {_name(value)})"
-
-    source = BIN_KERNEL.format(tensors=", ".join(tensors), body=_indented(body(), 1))
-    return jit_source(source, "each_bin", ["count"], warps=warps)
 
 
 def _indented(lines: Iterator[str], depth: int) -> str:

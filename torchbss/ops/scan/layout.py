@@ -85,14 +85,14 @@ class Layout:
         """One bin of each tensor, from which a function can tell the shapes of its results."""
         return [torch.ones(1, 1, *f.shape, dtype=f.dtype, device="cpu") for f in self.fields]
 
-    def symbols(self, graph: Graph, kind: str, pooling: bool = True) -> list[Symbols]:
+    def symbols(self, graph: Graph, kind: str) -> list[Symbols]:
         """Stand-ins for the tensors, to be read from the "state" or the "input"."""
-        found, bins = [], self.bins if pooling else None
+        found = []
         for field, first in zip(self.fields, self._firsts, strict=True):
             values = graph.arguments(kind, field.width, first)
             parts = np.moveaxis(np.reshape(values, (1, 1, *field.shape, -1)), -1, 0)
             numbers = COMPLEX if field.is_complex else REAL
-            found.append(Symbols(graph, bins, self._size(field), numbers, *parts))
+            found.append(Symbols(graph, self.bins, self._size(field), numbers, *parts))
         return found
 
     def values(self, symbols: Sequence[Symbols]) -> list[Value]:

@@ -1,10 +1,8 @@
 """What a kernel does for one frame, and in which order."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple
 
 from .graph import Graph, Value
@@ -75,14 +73,6 @@ class Program:
     def pools(self) -> dict[Value, int]:
         """The sums over bins, each with its number."""
         return {p: k for k, p in enumerate(p for sweep in self.sweeps for p in sweep.pools)}
-
-    @cached_property
-    def most_held(self) -> int:
-        """The most values that wait for a use at one time. Each needs a register."""
-        order = [index for sweep in self.sweeps for index in (*sweep.nodes, *sweep.pools)]
-        last = {abs(v): t for t, index in enumerate(order) for v in self.graph.operands(index)}
-        freed = Counter((last | dict.fromkeys(map(abs, self.outputs), len(order))).values())
-        return max(accumulate((1 - freed[t] for t in range(len(order))), initial=0))
 
     @cached_property
     def sweeps(self) -> list[Sweep]:

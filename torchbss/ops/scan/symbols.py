@@ -38,10 +38,10 @@ def _each(function: Callable[..., Value], *arrays: Values) -> Values:
 
 
 class Symbols:
-    """`re` and `im` have the shape `size`, with ones for BATCH and FREQ. `bins` may be unknown."""
+    """`re` and `im` have the shape `size`, with ones for BATCH and FREQ."""
 
     def __init__(
-        self, graph: Graph, bins: int | None, size: tuple, kind: int, re: Values, im: Any = None
+        self, graph: Graph, bins: int, size: tuple, kind: int, re: Values, im: Any = None
     ) -> None:
         if re.shape != tuple(1 if n in WHOLE else n for n in size):
             decline("a part of the batch or freq axis")
@@ -58,7 +58,7 @@ class Symbols:
 
     @property
     def shape(self) -> tuple:
-        known = {BATCH: Unknown(), FREQ: self._bins or Unknown()}
+        known = {BATCH: Unknown(), FREQ: self._bins}
         return tuple(known.get(n, n) for n in self._size)
 
     def parts(self, size: tuple, is_complex: bool) -> list[Values]:
@@ -226,7 +226,7 @@ class Symbols:
         total = self._as(max(self._kind, INT))
         for axis in self._axes(dim):
             before, after = total._size[:axis], total._size[axis + 1 :]
-            if total._size[axis] == FREQ and self._bins:
+            if total._size[axis] == FREQ:
                 pooled = total._both(self._graph.pool)
                 total = total._new(pooled._re, pooled._im, (*before, 1, *after))
             else:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ...functional.solves import least_eigenvector, mean_diagonal
 from ...linalg import abs2, diagonal, identity_like, pack_hermitian, precise, unfold, unit
+from ...ops import fused
 from ...ops.direct import launch, may_launch
 from ...ops.matrices import cholesky
-from ...ops.scan import each_bin
 from ..speech import LOADING, distortionless, loaded, prediction_taps
 
 ROUNDING = 1e-5  # of a covariance's diagonal: what single precision cannot resolve
@@ -97,7 +97,7 @@ def solve(
     D, mics = white.whiten, V.shape[-1]
     V, hiss, image = _on_white(D, V, white.covariance, white.colour, reference)
     v = unit(image)
-    V = loaded(v, V, 1.0, hiss * (LOADING * loading[..., None, None]))
+    V = loaded(V, 1.0, hiss * (LOADING * loading[..., None, None]))
     w, a = distortionless(least_eigenvector(v, V), V, image)
     noise = unfold(V[:, :, 0])
     Q = cholesky(precise(noise), ROUNDING * diagonal(noise))[1].to(D.dtype)
@@ -106,30 +106,45 @@ def solve(
     trust = (evidence.square() / (evidence.square() + TRUSTED**2))[..., None, None]
     trust = trust * (1 - clean.view(-1, 1, 1, 1))
     scale = (level + EMPTY).sqrt().view(-1, 1, 1, 1)
-    rows, others, whiten, direction = _on_microphones(D, w, a, v, Q, scale, trust)
-    rows = (rows @ P).permute(0, 2, 3, 1).unflatten(2, (-1, mics)).contiguous()
+    *parts, others, whiten, direction = _on_microphones(D, w, a, v, Q, scale, trust)
+    rows = (torch.cat(parts, 2) @ P).permute(0, 2, 3, 1).unflatten(2, (-1, mics)).contiguous()
     rows[:, 0, 0] += (trust * reference)[:, :, 0].mT
-    return Beam(rows, others, whiten, unit(direction), restraint.view(-1, 1, 1, 1))
+    return Beam(rows, others, whiten, direction, restraint.view(-1, 1, 1, 1))
 
 
-@each_bin
+@fused(D="freq mic mic", packed="freq mic mic")
 def mean_white_power(D: Tensor, packed: Tensor) -> Tensor:
     return mean_diagonal(D @ unfold(packed) @ D.mH)
 
 
-@each_bin
+@fused(
+    D="freq mic mic",
+    V="freq 2 mic mic",
+    C="freq mic mic",
+    colour="freq mic mic",
+    reference="1 1 mic",
+)
 def _on_white(
     D: Tensor, V: Tensor, C: Tensor, colour: Tensor, reference: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sums, hiss in proportion to each channel's own power, and the reference."""
-    each = (pack_hermitian(D @ unfold(V[:, :, k]) @ D.mH)[:, :, None] for k in range(2))
+    sums = pack_hermitian(D[:, :, None] @ unfold(V) @ D.mH[:, :, None])
     hiss = pack_hermitian((D * diagonal(C)[..., None, :]) @ D.mH)
-    return torch.cat([*each], 2), hiss, (reference.mT * colour).sum(2, keepdim=True)
+    return sums, hiss, (reference.mT * colour).sum(2, keepdim=True)
 
 
-@each_bin
+@fused(
+    D="freq mic mic",
+    w="freq 1 mic",
+    a="freq 1 mic",
+    image="freq 1 mic",
+    Q="freq mic mic",
+    scale="1 1 1",
+    trust="freq 1 1",
+)
 def _on_microphones(
     D: Tensor, w: Tensor, a: Tensor, image: Tensor, Q: Tensor, scale: Tensor, trust: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
+    """The filter, what it rejects, and a `Beam`'s `others`, `whiten` and `direction`."""
     rejected, others = (scale * (D - row.mH @ (row @ D)) for row in (a, image))
-    return torch.cat([-trust * (w @ D), rejected], 2), others, Q @ D, a @ Q.mH
+    return -trust * (w @ D), rejected, others, Q @ D, unit(a @ Q.mH)
