@@ -59,6 +59,7 @@ def use_every_pass(mics, bins):
     for grad in (None, matrix(mics)):
         gpu.eigenvector(matrix(1), V, grad, matrix(1), None if grad is None else V)
         gpu.projected(matrix(mics), V, grad, matrix(mics), V, True, False)
+        gpu.steered(matrix(mics), V, grad, matrix(mics), V)
     for rows in (1, mics):
         W = matrix(rows)
         passes.correlate(passes.project(W, Z), Z)
@@ -78,7 +79,7 @@ def use_traced_kernels(mics, bins):
     import_module("torchbss.ops.scan.gpu")  # so that these keep the real `launch`
     import_module("torchbss.ops.fusion.gpu")
     X = torch.randn(1, bins, mics, 4 * mics, dtype=torch.cfloat)
-    modules = OGIVE(1), NGIVA(1), AuxIVA(1, update="iss"), OnlineAuxIVA(), OnlineNGIVA()
+    modules = OGIVE(1), NGIVA(1), AuxIVA(1), OnlineAuxIVA(), OnlineNGIVA()
     uses = [(module, X) for module in (SpeechExtractor(1), *modules)]
     uses.append((FrontEnd(FIVE(2), 2000), torch.randn(1, mics, 3000)))
     # Nothing is launched, so results are what their memory held. That must be safe as an index.

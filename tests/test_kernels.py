@@ -32,7 +32,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.gpu.checks import PASSES
 from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, Status, ops, priors
 from torchbss.functional.solves import least_eigenvector, mixing_matrix
-from torchbss.functional.updates import white_ip
+from torchbss.functional.updates import white_ip, white_iss
 from torchbss.linalg import pack_hermitian, unit
 from torchbss.ops.matrices import cholesky
 from torchbss.priors import Laplace, StudentT
@@ -158,6 +158,15 @@ def test_the_projections_and_their_gradients(backend, mics, sources, pairs, inve
     assert_kernels_agree(backend, partial(white_ip, pairs=pairs), inputs)
 
 
+@pytest.mark.parametrize(("backend", "mics"), sizes([(3,)], [(2,), (9,), (33,)]))
+def test_source_steering_and_its_gradients(backend, mics):
+    """One bin lacks a channel, and so a source."""
+    x = torch.randn(1, 3, mics, mics, 4 * mics, dtype=torch.cdouble)
+    W = torch.eye(mics) + x[..., 0] / (2 * mics)
+    x[:, 1, :, -1] = W[:, 1, :, -1] = W[:, 1, -1] = 0
+    assert_kernels_agree(backend, white_iss, (W, pack_hermitian(x @ x.mH) / mics))
+
+
 def assert_kernels_agree(backend, function, inputs):
     """With the torch form, which double precision takes."""
     pattern, results = torch.randn_like(inputs[0]), []
@@ -264,7 +273,7 @@ def compiled(*options):
 def test_triton_kernels_compile_without_spills():
     kernels = "correlate", "project", "power", "moment", "spread", "power_law_moment", "finish"
     kernels += "correlate_past", "project_past", "solve", "covariances", "energy", "cholesky"
-    kernels += "eigenvector", "projections", "projections_back"
+    kernels += "eigenvector", "projections", "projections_back", "steering", "steering_back"
     found = compiled("--arch", "90")
     assert {name for name, *_ in found} == {*kernels}
     assert {name for name, _, spilled in found if spilled} <= {"projections_back"}  # within limits

@@ -9,7 +9,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._util.axes import positions
 from .._util.checks import check_filters, check_matrices
 from ..linalg import (
     TINY,
@@ -24,10 +23,8 @@ from ..linalg import (
     unit,
     whitening,
 )
-from ..ops import fused, matrices
+from ..ops import matrices
 from .solves import definite, inverse_iteration, mean_diagonal, mixing_matrix
-
-STEERED = 4  # sources in one kernel; more would take long to compile
 
 
 def ip_update(W: Tensor, V: Tensor, C: Tensor | None = None) -> Tensor:
@@ -105,20 +102,14 @@ white_ip2 = partial(white_ip, pairs=True)
 
 
 def white_iss(W: Tensor, V: Tensor) -> Tensor:
-    for first in range(0, W.shape[2], STEERED):
-        W = _steered(W, V, first, range(min(STEERED, W.shape[2] - first)))
-    return W
-
-
-@fused(W="freq source mic", V="freq source mic mic")
-def _steered(W: Tensor, V: Tensor, first: int, steps: range) -> Tensor:
-    """Source steering by so many sources from the `first` on."""
-    covariances = definite(V)
-    for k in steps:
-        w, own = W.narrow(2, first + k, 1), positions(W, 2) == first + k
+    if matrices.has_kernels(W):
+        return matrices.steered(W, V)
+    covariances, eye = definite(V), identity_like(W)
+    for k in range(W.shape[2]):
+        w, own = W[:, :, k, None], eye[:, k, None]
         weighted = (w[:, :, None] @ covariances)[:, :, :, 0]
         scale = (dot(weighted, w).real + TINY**2).rsqrt()
-        W = torch.where(own, scale * w, W - dot(W, weighted) * scale * scale * w)
+        W = (1 - own) * (W - dot(W, weighted) * scale * scale * w) + own * scale * w
     return W
 
 

@@ -1,16 +1,20 @@
 """Small matrices of any size in one kernel, which loops, with derivatives in closed form."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from .. import linalg
-from .._util.checks import MAX_MICS
+from .._util.checks import MAX_MICS, check_choice
 from .._util.eager import tracing, tracked, watched
 from .backends import for_loops
 from .fusion import fused
 from .library import LIBRARY, define, first_order_only, kernels_of
+
+UPDATES = "eigenvector", "projected", "steered"
 
 
 def cholesky(C: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,13 +26,13 @@ def cholesky(C: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def has_kernels(W: Tensor) -> bool:
-    """Whether the next two take such rows."""
+    """Whether the next three take such rows."""
     return W.dtype == torch.complex64 and _backend(W) != "torch"
 
 
 def eigenvector(v: Tensor, V: Tensor) -> Tensor:
     """As `functional.solves.least_eigenvector`."""
-    return _updated("eigenvector", v, V, False, False)
+    return _updated("eigenvector", v, V)
 
 
 def projected(W: Tensor, V: Tensor, A: Tensor | None, pairs: bool) -> Tensor:
@@ -36,11 +40,17 @@ def projected(W: Tensor, V: Tensor, A: Tensor | None, pairs: bool) -> Tensor:
     return _updated("projected", W if A is None else A.mH, V, pairs, A is not None)
 
 
+def steered(W: Tensor, V: Tensor) -> Tensor:
+    """As `functional.updates.white_iss`."""
+    return _updated("steered", W, V)
+
+
 def _updated(kernel: str, W: Tensor, V: Tensor, *flags: bool) -> Tensor:
     if V.shape[:2] != W.shape[:2] or V.dtype != torch.float32:
         V = V.expand(*W.shape[:2], -1, -1, -1).float()
-    run = _rows if tracked(W, V) or watched() else _update  # as in `Launcher`
-    return run(kernel, _backend(W), W, V, None, *flags)[0]
+    # On short inputs an operator costs more than its kernel, so use it only if need be.
+    run: Callable = _rows if watched() else _Updated.apply if tracked(W, V) else _update
+    return run(kernel, _backend(W), W, V, None, [*flags])[0]
 
 
 def _backend(like: Tensor) -> str:
@@ -77,39 +87,46 @@ def _keep_factors(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.save_for_backward(inputs[0], output[1])
 
 
-def _new_rows(_: str, __: str, W: Tensor, V: Tensor, grad: Tensor | None, *___: bool) -> tuple:
+def _new_rows(_: str, __: str, W: Tensor, V: Tensor, grad: Tensor | None, ___: list) -> tuple:
     """The result; or given its gradient, those of W and V."""
     return W.new_empty(W.shape), V.new_empty(0 if grad is None else V.shape)
 
 
 def _update(
-    name: str, backend: str, W: Tensor, V: Tensor, grad: Tensor | None, *flags: bool
+    name: str, backend: str, W: Tensor, V: Tensor, grad: Tensor | None, flags: list[bool]
 ) -> tuple:
-    out, dV = _new_rows(name, backend, W, V, grad)
+    out, dV = _new_rows(name, backend, W, V, grad, flags)
     given = (t if t is None else t.resolve_conj().contiguous() for t in (W, V, grad))
-    kernels, tensors = kernels_of(backend, __package__), (*given, out, None if grad is None else dV)
-    if name == "eigenvector":
-        kernels.eigenvector(*tensors)
-    else:
-        kernels.projected(*tensors, *flags)
+    kernel = getattr(kernels_of(backend, __package__), check_choice(name, "kernel", UPDATES))
+    kernel(*given, out, None if grad is None else dV, *flags)
     return out, dV
 
 
 def _keep_inputs(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.save_for_backward(*inputs[2:4])
-    ctx.names, ctx.flags = inputs[:2], inputs[5:]
+    ctx.names, ctx.flags = inputs[:2], inputs[5]
 
 
 def _update_back(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     first_order_only()
-    return None, None, *_rows(*ctx.names, *ctx.saved_tensors, grad, *ctx.flags), None, None, None
+    run = _rows if watched() else _update
+    return None, None, *run(*ctx.names, *ctx.saved_tensors, grad, ctx.flags), None, None
+
+
+class _Updated(Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple:
+        _keep_inputs(ctx, inputs, ())
+        return _update(*inputs)
+
+    backward = staticmethod(_update_back)  # type: ignore[assignment]
 
 
 _cholesky = define(
     "cholesky(Tensor C, Tensor floor, str backend) -> (Tensor, Tensor)", _factor, _factors
 )
 _rows = define(
-    "new_rows(str kernel, str backend, Tensor W, Tensor V, Tensor? grad, bool pairs, bool inverted)"
+    "new_rows(str kernel, str backend, Tensor W, Tensor V, Tensor? grad, bool[] flags)"
     " -> (Tensor, Tensor)",
     _update,
     _new_rows,

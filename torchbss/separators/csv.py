@@ -32,8 +32,9 @@ def by_block(weighting: Weighting, v: Tensor, block: int, *static: Tensor) -> Te
         weight = weighting.weigh(power.sum(1, keepdim=True) if weighting.pooled else power)
         static = weight, torch.ones_like(weight)
     counts = block_lengths(frames.lengths, power.shape[3], block)
-    parts = (split_blocks(x, block).unflatten(0, counts.shape) for x in (power, paired(*static)))
-    weights = _rescaled(*parts, counts, frames.inverse_length, SHRINKAGE)
+    both = power, paired(*static)
+    own, rows = (split_blocks(x, block).unflatten(0, counts.shape) for x in both)
+    weights = _rescaled(own, rows, counts, frames.inverse_length, SHRINKAGE)
     return joined_blocks(weights.flatten(0, 1), power)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 Choice = bool | nn.Module  # the library's stage, none, or a module in its place
+PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
 
 
 class Stage(nn.Module):
@@ -31,7 +32,7 @@ def chosen(choice: Choice, default: nn.Module) -> nn.Module | None:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """What `torch.compile` or a parallel wrapper was given."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, PARALLEL):
         return unwrapped(module.module)
     inner = module._modules.get("_orig_mod")
     return module if inner is None else unwrapped(inner)

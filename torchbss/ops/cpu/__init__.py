@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..memory import empty, keep_freed_memory
 from ..passes import Passes
-from . import eigen, factor, kernels, ogive, openmp, past, power_law, projections
+from . import eigen, factor, kernels, ogive, openmp, past, power_law, projections, steering
 from .simd import FRAMES, LANES
 
 keep_freed_memory()
@@ -44,6 +44,11 @@ def projected(
 ) -> None:
     """Likewise."""
     _update(projections, (flags,), W, V, grad, out, dV)
+
+
+def steered(W: Tensor, V: Tensor, grad: Tensor | None, out: Tensor, dV: Tensor | None) -> None:
+    """Likewise."""
+    _update(steering, (), W, V, grad, out, dV)
 
 
 def _update(module: Any, settings: tuple, *tensors: Tensor | None) -> None:

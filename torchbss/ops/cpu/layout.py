@@ -41,7 +41,7 @@ AHEAD = 2  # blocks or runs; what lies so far on is asked for before it is neede
 
 
 @intrinsic
-def aligned(_: Any, shape: types.BaseTuple, dtype: types.NumberClass) -> Any:
+def aligned(_: Any, shape: Any, dtype: types.NumberClass) -> Any:
     """Like np.zeros, but starting on a cache line: a vector across two costs two loads.
 
     It also takes no time to compile, where NumPy's functions take some for each number of axes.

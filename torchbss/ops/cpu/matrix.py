@@ -152,13 +152,18 @@ def identity(room: Room, rows: int, columns: int) -> Matrix:
     return out
 
 
+@task
+def dot(A: Matrix, B: Matrix) -> Number:
+    """Σ a b*."""
+    total = entry(A, 0, 0) * conj(entry(B, 0, 0))
+    for n in range(1, A.rows * A.columns):
+        total += entry(A, 0, n) * conj(entry(B, 0, n))
+    return total
+
+
 @routine
 def inner(A: Matrix, B: Matrix) -> Number:
-    """Re Σ a b*."""
-    total = number(0)
-    for n in range(A.rows * A.columns):
-        total += real(entry(A, 0, n) * conj(entry(B, 0, n)))
-    return total
+    return real(dot(A, B))
 
 
 @routine
@@ -205,15 +210,21 @@ def definite(H: Matrix) -> Matrix:
 
 
 @routine
-def divided_back(H: Matrix, X: Matrix, dX: Matrix) -> tuple[Matrix, Matrix]:
-    """The gradients of B and H, from X = divided(B, definite(H)) and its own."""
-    dB = divided(dX, definite(H))
-    dH, d_trace = times(adjoint(scaled(number(-1), X)), dB), number(0)
+def definite_back(H: Matrix, dH: Matrix) -> Matrix:
+    """Turn the gradient of definite(H) into that of H, in place."""
+    d_trace = number(0)
     for i in range(H.rows):
         d_trace += _slope(H, i) * real(entry(dH, i, i))
     for i in range(H.rows):
         assign(dH, i, i, real(entry(dH, i, i)) + d_trace)
-    return dB, dH
+    return dH
+
+
+@routine
+def divided_back(H: Matrix, X: Matrix, dX: Matrix) -> tuple[Matrix, Matrix]:
+    """The gradients of B and H, from X = divided(B, definite(H)) and its own."""
+    dB = divided(dX, definite(H))
+    return dB, definite_back(H, times(adjoint(scaled(number(-1), X)), dB))
 
 
 # Between tensors and matrices. Lanes past the last bin repeat it.

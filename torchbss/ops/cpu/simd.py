@@ -13,6 +13,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba.core import cgutils, types
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
@@ -166,11 +167,11 @@ def pointer(_: Any, array: types.Array) -> Any:
     def codegen(context: Any, builder: ir.IRBuilder, _: Any, values: Parts) -> ir.Value:
         return context.make_array(array)(context, builder, *values).data
 
-    return types.CPointer(array.dtype)(array), codegen
+    return CPointer(array.dtype)(array), codegen
 
 
 @intrinsic
-def load_number(_: Any, floats: types.CPointer, index: types.Integer) -> Any:
+def load_number(_: Any, floats: CPointer, index: types.Integer) -> Any:
     """The complex number that starts at floats[index], real part first."""
 
     def body(code: Code, p: ir.Value, i: ir.Value) -> Parts:
@@ -180,7 +181,7 @@ def load_number(_: Any, floats: types.CPointer, index: types.Integer) -> Any:
 
 
 @intrinsic
-def store_number(_: Any, floats: types.CPointer, index: types.Integer, z: Tile) -> Any:
+def store_number(_: Any, floats: CPointer, index: types.Integer, z: Tile) -> Any:
     def body(code: Code, p: ir.Value, i: ir.Value, parts: Parts) -> None:
         for place, part in zip(code.vectors(p, LANES, len(parts), i), parts, strict=True):
             code.builder.store(part, place, align=4)

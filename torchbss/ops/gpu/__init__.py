@@ -13,7 +13,7 @@ from ..frames import cleared, pooled_power_law
 from ..fusion import fused
 from ..passes import Passes
 from ..plain import ROUNDING, ridge_solve
-from . import eigen, factor, kernels, ogive, past, projections
+from . import eigen, factor, kernels, ogive, past, projections, steering
 
 WARP = 32
 HELD = 36  # complex numbers per matrix that a thread keeps in registers
@@ -61,6 +61,14 @@ def projected(
     if grad is not None:
         tensors = W, V, path, grad, out, dV
         _tiled(projections.projections_back, batch * bins, mics, *tensors, **settings)
+
+
+def steered(W: Tensor, V: Tensor, grad: Tensor | None, out: Tensor, dV: Tensor | None) -> None:
+    """Likewise."""
+    sizes, path = (W.shape[:2].numel(), W.shape[3]), None if grad is None else W.new_empty(V.shape)
+    _tiled(steering.steering, *sizes, W, V, out, path)
+    if grad is not None:
+        _tiled(steering.steering_back, *sizes, V, path, grad, out, dV)
 
 
 def _tiled(kernel: Any, count: int, size: int, *tensors: Tensor | None, **others: Any) -> None:

@@ -114,10 +114,22 @@ def _slope(A: Tile, i: tl.tensor, j: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def solved_definite(A: Tile, B: Tile, i: tl.tensor, j: tl.tensor, size: tl.tensor) -> Tile:
-    """A⁻¹ B, with A loaded as by `functional.solves.definite`."""
+def definite(A: Tile, i: tl.tensor, j: tl.tensor, size: tl.tensor) -> Tile:
+    """A, loaded as by `functional.solves.definite`."""
     load = _slope(A, i, j, size) * total(tl.where(i == j, A[0], 0)) + TINY
-    return solved((A[0] + tl.where((i == j) & (i < size), load, 0), A[1]), B, i, j, size)
+    return A[0] + tl.where((i == j) & (i < size), load, 0), A[1]
+
+
+@triton.jit
+def definite_back(A: Tile, dA: Tile, i: tl.tensor, j: tl.tensor, size: tl.tensor) -> Tile:
+    """The gradient of A, from that of definite(A)."""
+    trace = total(_slope(A, i, j, size) * dA[0])
+    return dA[0] + tl.where((i == j) & (i < size), trace, 0), dA[1]
+
+
+@triton.jit
+def solved_definite(A: Tile, B: Tile, i: tl.tensor, j: tl.tensor, size: tl.tensor) -> Tile:
+    return solved(definite(A, i, j, size), B, i, j, size)
 
 
 @triton.jit
@@ -127,5 +139,4 @@ def solved_definite_back(
     """The gradients of A and B, from X = A⁻¹ B and its own."""
     dB = solved_definite(A, dX, i, j, size)
     re, im = product(dB, adjoint(X), i, j, size)
-    trace = total(_slope(A, i, j, size) * re)
-    return (-re - tl.where((i == j) & (i < size), trace, 0), -im), dB
+    return definite_back(A, (-re, -im), i, j, size), dB
