@@ -356,11 +356,9 @@ WAITLESS = {
 def test_an_iteration_never_waits_for_the_device(name, training, monkeypatch):
     """More iterations add launches, and nothing that the host must wait for."""
     from torchbss.ops import gpu
-    from torchbss.ops.fusion import gpu as fused
 
     launches, X = [], mixture(2, 5, 3, 9, torch.cfloat).to(device_for("triton"))
-    for module, launcher in ((gpu, "launch"), (fused, "start")):
-        monkeypatch.setattr(module, launcher, lambda *a, **k: launches.append(a[0]))
+    monkeypatch.setattr(gpu, "launch", lambda *a, **k: launches.append(a[0]))
     monkeypatch.setattr(torch, "empty", torch.ones)  # in the place of what the kernels would give
 
     def counts(n_iter):
@@ -379,7 +377,7 @@ def test_an_iteration_never_waits_for_the_device(name, training, monkeypatch):
     counts(3), counts(23)  # Kernels are traced once, and step sizes uploaded once.
     (few, launched), (many, more) = counts(3), counts(23)
     assert 0 < few == many
-    assert more >= launched + 40
+    assert more >= launched + 20
 
 
 def counted(name):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 TINY = 1e-12  # keeps quotients of normalised quantities, and their gradients, finite
 LOADING = 1e-6  # against rounding, relative to a matrix's diagonal
+ELIMINATED = 16  # rows; with more, a CPU's own solver is several times faster
 SQUARINGS, STEPS = 3, 8  # of inverse iteration, which make 64 plain steps
 
 
@@ -83,7 +84,9 @@ def whitening(C: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def solve_positive(A: Tensor, B: Tensor) -> Tensor:
-    """A⁻¹ B for positive definite A, by elimination. Only A's lower triangle is read."""
+    """A⁻¹ B for positive definite A, by elimination."""
+    if isinstance(A, Tensor) and A.is_cpu and A.shape[-1] > ELIMINATED:
+        return torch.linalg.solve_ex(A, B)[0]
     pivot = 1 / A[..., :1, :1].real
     first = B[..., :1, :] * pivot
     if A.shape[-1] == 1:

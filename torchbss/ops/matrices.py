@@ -109,7 +109,7 @@ def _keep_inputs(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 def _update_back(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     first_order_only()
-    run = _rows if watched() else _update
+    run: Callable = _rows if watched() else _update
     return None, None, *run(*ctx.names, *ctx.saved_tensors, grad, ctx.flags), None, None
 
 
@@ -119,7 +119,7 @@ class _Updated(Function):
         _keep_inputs(ctx, inputs, ())
         return _update(*inputs)
 
-    backward = staticmethod(_update_back)  # type: ignore[assignment]
+    backward = staticmethod(_update_back)
 
 
 _cholesky = define(

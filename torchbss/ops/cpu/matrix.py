@@ -16,7 +16,7 @@ from .simd import (
     LANES,
     add_product,
     conj,
-    lacking,
+    if_positive,
     load_number,
     number,
     pointer,
@@ -27,6 +27,7 @@ from .simd import (
 )
 
 ENTRY = 2 * LANES  # floats, the real parts first
+FULL = np.zeros(2, np.int64)
 
 Number = Any
 
@@ -66,12 +67,19 @@ def for_each_block(work: Callable) -> Any:
 def matrix(room: Room, rows: int, columns: int) -> Matrix:
     """Of zeros."""
     start = room.counts[0]
-    end = room.counts[0] = start + rows * columns * ENTRY
+    end = start + rows * columns * ENTRY
     if end > room.counts[1]:
         raise MemoryError
+    room.counts[0] = end
     for at in range(start, end):
         room.values[at] = 0
     return Matrix(room, start, rows, columns)
+
+
+@task
+def as_matrix(array: Array) -> Matrix:
+    """A view of (row, column, 2, LANES), which the caller must keep. No others fit in its room."""
+    return Matrix(Room(pointer(array), pointer(FULL), 0), 0, len(array), array.shape[1])
 
 
 @task
@@ -103,22 +111,22 @@ def assign(A: Matrix, i: int, j: int, z: Number) -> None:
 
 
 @task
-def add_row(out: Matrix, i: int, factor: Number, A: Matrix, k: int, first: int, end: int) -> None:
+def add_row(out: Matrix, i: int, gain: Number, A: Matrix, k: int, first: int, end: int) -> None:
     """Add a multiple of some columns of A's row k to row i."""
     for j in range(first, end):
-        assign(out, i, j, add_product(entry(out, i, j), factor, entry(A, k, j)))
+        assign(out, i, j, add_product(entry(out, i, j), gain, entry(A, k, j)))
 
 
 @routine
-def add(factor: Number, A: Matrix, out: Matrix) -> Matrix:
+def add(gain: Number, A: Matrix, out: Matrix) -> Matrix:
     """Add a multiple of A to `out`, and return that."""
-    add_row(out, 0, factor, A, 0, 0, A.rows * A.columns)
+    add_row(out, 0, gain, A, 0, 0, A.rows * A.columns)
     return out
 
 
 @routine
-def scaled(factor: Number, A: Matrix) -> Matrix:
-    return add(factor, A, matrix(A.room, A.rows, A.columns))
+def scaled(gain: Number, A: Matrix) -> Matrix:
+    return add(gain, A, matrix(A.room, A.rows, A.columns))
 
 
 @routine
@@ -176,27 +184,52 @@ def normalise(A: Matrix, B: Matrix) -> Number:
 
 
 @routine
-def divided(B: Matrix, H: Matrix) -> Matrix:
-    """B H⁻¹ for positive definite H, which is overwritten, by elimination."""
-    X, size = scaled(number(1), B), H.rows
-    for k in range(size):
-        pivot = reciprocal(real(entry(H, k, k)))
-        for i in range(k + 1, size):
-            assign(H, i, k, pivot * conj(entry(H, k, i)))
-            add_row(H, i, -entry(H, i, k), H, k, i, size)
+def factor(H: Matrix, least: float) -> None:
+    """H = L D Lᴴ in place, from its lower triangle: L below the diagonal, D⁻¹ on it, D Lᴴ above.
+
+    A pivot that is not over `least` gets a reciprocal of zero.
+    """
+    for k in range(H.rows):
+        pivot = real(entry(H, k, k))
+        inverse = if_positive(pivot + number(-least), reciprocal(pivot), number(0))
+        assign(H, k, k, inverse)
+        for i in range(k + 1, H.rows):
+            assign(H, k, i, conj(entry(H, i, k)))
+            assign(H, i, k, inverse * entry(H, i, k))
+            add_row(H, i, -entry(H, i, k), H, k, k + 1, i + 1)
+
+
+@routine
+def substitute(X: Matrix, H: Matrix) -> None:
+    """X becomes X (D Lᴴ)⁻¹, for H after `factor`."""
+    for k in range(H.rows):
         for i in range(X.rows):
-            assign(X, i, k, pivot * entry(X, i, k))
-            add_row(X, i, -entry(X, i, k), H, k, k + 1, size)
-    for k in range(size - 1, 0, -1):
+            assign(X, i, k, real(entry(H, k, k)) * entry(X, i, k))
+            add_row(X, i, -entry(X, i, k), H, k, k + 1, H.rows)
+
+
+@routine
+def divide(X: Matrix, H: Matrix, least: float) -> None:
+    """X becomes X H⁻¹, and positive definite H its `factor`."""
+    factor(H, least)
+    substitute(X, H)
+    for k in range(H.rows - 1, 0, -1):
         for i in range(X.rows):
             add_row(X, i, -entry(X, i, k), H, k, 0, k)
+
+
+@routine
+def divided(B: Matrix, H: Matrix) -> Matrix:
+    """B H⁻¹. It overwrites H."""
+    X = scaled(number(1), B)
+    divide(X, H, -np.inf)
     return X
 
 
 @task
 def _slope(H: Matrix, i: int) -> Number:
     """The share of H's trace that `functional.solves.definite` adds to a diagonal entry."""
-    return number(LOADING / H.rows) + lacking(real(entry(H, i, i)))
+    return number(LOADING / H.rows) + if_positive(real(entry(H, i, i)), number(0), number(1))
 
 
 @routine

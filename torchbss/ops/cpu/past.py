@@ -9,6 +9,7 @@ import numpy as np
 from ..plain import ROUNDING
 from .jit import inline, kernel, task
 from .layout import Array, aligned, look_ahead, to_tiles, weight
+from .matrix import as_matrix, divide, substitute
 from .simd import (
     FRAMES,
     LANES,
@@ -156,34 +157,6 @@ def _covariance(length: int, lags: Array, G: Array, Z: Array, b: int, block: int
                     R[i, j, part, f] = sums[i // 2, j // 2, part, 2 * (i % 2) + j % 2, f]
 
 
-@inline
-def _eliminate(
-    rows: Array, i: int, j: int, by: Array, runs: tuple[int, int], pivots: Array, total: Array
-) -> None:
-    """rows[i, j] = (total[0] − Σₖ rows[i, k] conj(by[j, k])) · pivots[j]. total[1] is scratch."""
-    for f in range(LANES):
-        total[1, 0, f] = total[1, 1, f] = 0
-    start = runs[0] * FRAMES
-    accumulate(total, (1,), _dot(rows, i, start, by, j, start, runs[1] - runs[0]))
-    for f in range(LANES):
-        rows[i, 0, j, f] = (total[0, 0, f] - total[1, 0, f]) * pivots[j, f]
-        rows[i, 1, j, f] = (total[0, 1, f] - total[1, 1, f]) * pivots[j, f]
-
-
-@task
-def _forward(B: Array, first: int, end: int, L: Array, pivots: Array) -> None:
-    """These rows of L become those of B L⁻ᴴ. Among the first, that is Cholesky's method."""
-    total, size = aligned((2, 2, LANES), np.float32), len(pivots)
-    for i in range(first, end):
-        for j in range(min(i + 1, size)):
-            for f in range(LANES):
-                total[0, 0, f], total[0, 1, f] = B[i, j, 0, f], B[i, j, 1, f]
-            _eliminate(L, i, j, L, (0, -(-j // FRAMES)), pivots, total)
-        for f in range(LANES * (i < size)):  # The diagonal itself stays zero.
-            pivots[i, f] = L[i, 0, i, f] ** -0.5 if L[i, 0, i, f] > 0 else 0
-            L[i, 0, i, f] = L[i, 1, i, f] = 0
-
-
 @task
 def _regress(
     k: int, lengths: Array, lags: Array, G: Array, ridge: Array, B: Array, Z: Array, out: Array
@@ -199,9 +172,16 @@ def _regress(
         for m in range(mics * (len(B) > 0)):
             entry = B[b, block * LANES + f, m, n]
             R[size + m, n, 0, f], R[size + m, n, 1, f] = entry.real, entry.imag
-    L = _solved(R, rounding)
-    for f, m, n in np.ndindex(lanes, mics + 1, size):
-        out[b, block * LANES + f, m, n] = complex(L[size + m, 0, n, f], L[size + m, 1, n, f])
+    divide(as_matrix(R[size:last]), as_matrix(R[:size]), 0.0)
+    for m, n, f in np.ndindex(mics, size, LANES):
+        R[last, n, 0, f] += rounding[n, f] * R[size + m, n, 0, f]
+        R[last, n, 1, f] += rounding[n, f] * R[size + m, n, 1, f]
+    substitute(as_matrix(R[last:]), as_matrix(R[:size]))
+    for f, n in np.ndindex(lanes, size):
+        for m in range(mics):
+            out[b, block * LANES + f, m, n] = complex(R[size + m, n, 0, f], R[size + m, n, 1, f])
+        gain = R[n, n, 0, f] ** -0.5 if R[n, n, 0, f] > 0 else 0  # from L D Lᴴ to Cholesky's
+        out[b, block * LANES + f, mics, n] = gain * complex(R[last, n, 0, f], R[last, n, 1, f])
 
 
 @task
@@ -211,8 +191,8 @@ def _recurse(
     (old, new, out), (b, block), mics = held, divmod(k, Z.shape[2]), Z.shape[3]
     size, first = out.shape[3], block * LANES
     lanes = min(LANES, out.shape[1] - first)
-    R = aligned((size + mics + 1, size, 2, LANES), np.float32)
-    _covariance(G.shape[1], lags, G, Z, b, block, R[: size + mics])
+    R = aligned((size + mics, size, 2, LANES), np.float32)
+    _covariance(G.shape[1], lags, G, Z, b, block, R)
     (group, lane), row = divmod(first, old.shape[3]), 0
     for i in range(size + mics):
         for j in range(min(i + 1, size)):
@@ -221,45 +201,15 @@ def _recurse(
                     R[i, j, part, f] += keep[b] * old[b, group, row, np.uint64(lane + f)]
                     new[b, group, row, np.uint64(lane + f)] = R[i, j, part, f]
                 row += 1
-    rounding = aligned((size, LANES), np.float32)
     for f, tap, i in np.ndindex(lanes, len(lags), mics):
         n, scale = tap * mics + i, ridge[b, first + f, tap]
-        rounding[n, f] = LOADING * R[n, n, 0, f]
-        R[n, n, 0, f] += rounding[n, f]
+        R[n, n, 0, f] += LOADING * R[n, n, 0, f]
         for j in range(i + 1):
             R[n, n - i + j, 0, f] += scale * C[b, first + f, i, j].real
             R[n, n - i + j, 1, f] += scale * C[b, first + f, i, j].imag
-    L = _solved(R, rounding)
+    divide(as_matrix(R[size:]), as_matrix(R[:size]), 0.0)
     for f, m, n in np.ndindex(lanes, mics, size):
-        out[b, first + f, m, n] = complex(L[size + m, 0, n, f], L[size + m, 1, n, f])
-
-
-@task
-def _solved(R: Array, rounding: Array) -> Array:
-    """Planes whose rows past R's square hold the solution, and then what `rounding` moved."""
-    last, size = len(R) - 1, R.shape[1]
-    runs = -(-size // FRAMES)
-    L = aligned((last + 1, 2, runs * FRAMES, LANES), np.float32)
-    pivots = aligned((size, LANES), np.float32)
-    for i, f in np.ndindex(size, LANES):
-        pivots[i, f] = 1
-    _forward(R, 0, last, L, pivots)
-    upper = aligned((size, 2, runs * FRAMES, LANES), np.float32)
-    for i in range(size):
-        for j in range(i):
-            for f in range(LANES):
-                upper[j, 0, i, f], upper[j, 1, i, f] = L[i, 0, j, f], -L[i, 1, j, f]
-    total = aligned((2, 2, LANES), np.float32)
-    for i in range(size, last):
-        for j in range(size - 1, -1, -1):
-            for f in range(LANES):
-                total[0, 0, f], total[0, 1, f] = L[i, 0, j, f], L[i, 1, j, f]
-            _eliminate(L, i, j, upper, (j // FRAMES, runs), pivots, total)
-            for f in range(LANES):
-                R[last, j, 0, f] += rounding[j, f] * L[i, 0, j, f]
-                R[last, j, 1, f] += rounding[j, f] * L[i, 1, j, f]
-    _forward(R, last, last + 1, L, pivots)
-    return L
+        out[b, first + f, m, n] = complex(R[size + m, n, 0, f], R[size + m, n, 1, f])
 
 
 @kernel

@@ -420,14 +420,13 @@ def root(_: Any, tile: Tile) -> Any:
 
 
 @intrinsic
-def lacking(_: Any, tile: Tile) -> Any:
-    """Zero where a real tile is positive, and one elsewhere."""
-    zero, one = tile.vector(None), tile.vector(1.0)
+def if_positive(_: Any, x: Tile, a: Tile, b: Tile) -> Any:
+    """a where x is positive, and b elsewhere. All are real."""
 
-    def body(code: Code, z: Parts) -> Parts:
-        return [code.builder.select(code.builder.fcmp_ordered(">", *z, zero), zero, one)]
+    def body(code: Code, z: Parts, a: Parts, b: Parts) -> Parts:
+        return [code.builder.select(code.builder.fcmp_ordered(">", *z, x.vector(None)), *a, *b)]
 
-    return _lower(tile, (tile,), body)
+    return _lower(x, (x, a, b), body)
 
 
 @intrinsic
