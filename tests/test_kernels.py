@@ -33,7 +33,7 @@ from benchmarks.gpu.checks import PASSES
 from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, Status, ops, priors
 from torchbss.functional.solves import least_eigenvector, mixing_matrix
 from torchbss.functional.updates import white_ip, white_iss
-from torchbss.linalg import pack_hermitian, unit
+from torchbss.linalg import pack_hermitian, solve_positive, unit
 from torchbss.ops.matrices import cholesky
 from torchbss.priors import Laplace, StudentT
 
@@ -165,6 +165,27 @@ def test_source_steering_and_its_gradients(backend, mics):
     W = torch.eye(mics) + x[..., 0] / (2 * mics)
     x[:, 1, :, -1] = W[:, 1, :, -1] = W[:, 1, -1] = 0
     assert_kernels_agree(backend, white_iss, (W, pack_hermitian(x @ x.mH) / mics))
+
+
+@pytest.mark.parametrize("mics", [*range(1, 9), 64])
+def test_the_solves_have_room_and_do_not_depend_on_threads(mics, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    bins = 3 if mics > 8 else 37
+    x = torch.randn(1, bins, mics, mics, 2 * mics, dtype=torch.cfloat)
+    W, V = torch.eye(mics) + x[..., 0] / (2 * mics), pack_hermitian(x @ x.mH)
+    cases = [(white_iss, mics, mics), (least_eigenvector, 1, 1), (least_eigenvector, 1, 2)]
+    cases += [(partial(white_ip, pairs=True), n, n) for n in {1, min(2, mics), mics}]
+    for update, rows, matrices in cases:
+        found = []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            found.append(gradient(partial(update, W[:, :, :rows]), V[:, :, :matrices]))
+        assert all(map(torch.equal, *found))
+
+
+def test_a_solve_of_many_rows():
+    x = torch.randn(2, 20, 40, dtype=torch.cdouble)
+    assert_close(x @ x.mH @ solve_positive(x @ x.mH, x), x, 1e-10)
 
 
 def assert_kernels_agree(backend, function, inputs):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from benchmarks.memory import peak_bytes
 from torchbss import FIVE, NGIVA, OGIVE, AuxIVA, FrontEnd, ops, priors
 from torchbss.objectives import best_sdr, sdr
+from torchbss.priors import neural
 from torchbss.separators import loop
 
 LONG = {
@@ -158,3 +159,16 @@ def test_sdr_is_that_of_bss_eval(taps):
     assert_close(sdr(outputs, references, taps=taps)[0].flip(0).diagonal(), expected, 1e-3)
     padded = (torch.cat([z, torch.full((1, 2, 99), torch.nan)], 2) for z in (outputs, references))
     assert_close(best_sdr(*padded, [8000], taps)[0], expected.mean(), 1e-3)
+
+
+@pytest.mark.parametrize("spacing", [2, 8])
+def test_the_neural_priors_dilated_layers_have_the_usual_gradients(spacing):
+    layer = neural.DilatedBlock(3, spacing).near.double()
+    h, pattern = torch.randn(2, 2, 11, 5, 3, dtype=torch.double)
+    leaves = h.requires_grad_(), *layer.parameters()
+    usual = layer(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    found = (
+        (y, *torch.autograd.grad(y, leaves, pattern)) for y in (neural._convolve(layer, h), usual)
+    )
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected, 1e-12)

@@ -11,6 +11,8 @@ from test_speech import MIDDLE, SAMPLES, dry, heard, quality, recording
 from torchbss import STFT, BlockwiseFrontEnd, FrontEnd, SpeechExtractor
 from torchbss.cues import Activity
 from torchbss.functional import apply_filters
+from torchbss.ops import lay_out
+from torchbss.stages.movement import InBlocks
 
 SEATS = (3.9, 2.9, 1.3), (1.9, 1.6, 1.3)
 VOICES = "talker", "background"
@@ -83,3 +85,19 @@ def test_the_gradient_is_that_of_the_torch_form():
     assert changes(front.estimate(wave, [50000])) == [True]
     found, expected = (gradient(lambda x: front(x, [50000]), w) for w in (wave, wave.double()))
     assert_close(found[1], expected[1], 2e-2)
+
+
+@pytest.mark.parametrize("frames", [9, 32, 37])
+def test_blocks_are_cut_from_the_kernels_layout_as_from_spectra(frames):
+    X, lengths = torch.randn(2, 9, 3, frames, dtype=torch.cdouble), torch.tensor([frames, 6])
+    weight = torch.rand(2, 9, 1, frames)
+
+    def run(X):
+        whole = lay_out(X, lengths)
+        whole = whole.project(torch.eye(3).flip(0))
+        blocks = InBlocks(whole)
+        V = blocks.covariances(weight * (whole.energy() + 1) ** -0.5)
+        return blocks.output(V[:, :, 0].to(X.dtype))
+
+    for single, double in zip(gradient(run, X.cfloat()), gradient(run, X), strict=True):
+        assert_close(single, double, 1e-4)

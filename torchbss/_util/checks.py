@@ -23,20 +23,27 @@ def check_signal(
 
     With `may_be_empty`, the last axis may have no entries.
     """
-    kind = "complex" if complex_ else "real floating-point"
-    expected = f"{name} must be a {kind} tensor with axes ({', '.join(axes)})"
+
+    def expected() -> str:
+        kind = "complex" if complex_ else "real floating-point"
+        return f"{name} must be a {kind} tensor with axes ({', '.join(axes)})"
+
     if not isinstance(signal, Tensor):
-        raise TypeError(f"{expected}, got {type(signal).__name__}")
-    if not (signal.is_complex() if complex_ else signal.is_floating_point()):
-        raise TypeError(f"{expected}, got {signal.dtype}")
-    got = f"got shape {tuple(signal.shape)}"
-    if signal.ndim != len(axes):
-        raise ValueError(f"{expected}, {got}")
-    if 0 in signal.shape[: signal.ndim - may_be_empty]:
-        raise ValueError(f"{expected}, {got}: the {axes[signal.shape.index(0)]} axis is empty")
-    if "mic" in axes and signal.shape[axes.index("mic")] > MAX_MICS:
-        raise ValueError(f"{expected}, {got}: the limit is {MAX_MICS} mics; are the axes in order?")
-    return signal.to(torch.promote_types(signal.dtype, torch.float32))
+        raise TypeError(f"{expected()}, got {type(signal).__name__}")
+    dtype, shape = signal.dtype, (*signal.shape,)
+    if not (dtype.is_complex if complex_ else dtype.is_floating_point):
+        raise TypeError(f"{expected()}, got {dtype}")
+    if len(shape) != len(axes):
+        raise ValueError(f"{expected()}, got shape {shape}")
+    if 0 in shape[: len(shape) - may_be_empty]:
+        raise ValueError(
+            f"{expected()}, got shape {shape}: the {axes[shape.index(0)]} axis is empty"
+        )
+    if "mic" in axes and shape[axes.index("mic")] > MAX_MICS:
+        advice = f"the limit is {MAX_MICS} mics; are the axes in order?"
+        raise ValueError(f"{expected()}, got shape {shape}: {advice}")
+    wide = torch.promote_types(dtype, torch.float32)
+    return signal if wide is dtype else signal.to(wide)
 
 
 def check_spectra(X: object, may_be_empty: bool = False) -> Tensor:

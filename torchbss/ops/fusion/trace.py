@@ -51,6 +51,8 @@ class Trace:
 
     def sorted_out(self, given: tuple) -> tuple[tuple, tuple, tuple]:
         """The tensors, the numbers and the constants."""
+        if len(given) == len(self.fields):
+            return given, (), ()
         a, b, c = self._masks
         return (*compress(given, a),), (*compress(given, b),), (*compress(given, c),)
 
