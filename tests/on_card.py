@@ -259,7 +259,7 @@ def launches_and_waits(separator, mics):
     return card.launches.total() + card.kernels.total(), card.waits.total()
 
 
-@pytest.mark.parametrize(("separator", "mics", "most"), [(FIVE(), 6, 120), (None, 2, 503)])
+@pytest.mark.parametrize(("separator", "mics", "most"), [(FIVE(), 6, 120), (None, 2, 498)])
 def test_a_front_end_keeps_to_its_launches_and_waits(separator, mics, most):
     launches, waits = launches_and_waits(separator, mics)
     assert launches <= most

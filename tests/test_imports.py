@@ -49,6 +49,6 @@ def test_a_name_loads_nothing_heavy_and_the_default_does_not_load_the_compiler()
         "assert 'MVDR' in dir(torchbss) and not hasattr(torchbss, 'nothing');"
         f"print([*{heavy} & {{*sys.modules}}]);"
         "import torch; FrontEnd()(torch.randn(1, 2, 8000));"
-        "print([*{'torch._dynamo', 'triton'} & {*sys.modules}])"
+        "print([*{'torch._dynamo', 'sympy', 'triton'} & {*sys.modules}])"
     )
     assert python("-c", code) == "[]\n[]\n"

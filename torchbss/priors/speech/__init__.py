@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._util.checks import check_flag
@@ -108,12 +109,23 @@ class Speech(nn.Module):
             return Verdict(network(power, lengths, mics), bands)
 
 
+class _Uninitialised(TorchFunctionMode):
+    """Skips the layers' random start. Even on `meta` it would take half a second of imports."""
+
+    def __torch_function__(
+        self, function: Any, _: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__module__", None) == nn.init.__name__:
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **kwargs or {})
+
+
 @cache
 @torch.inference_mode(False)
 def _shipped(causal: bool, dtype: torch.dtype, device: torch.device) -> Any:
     """Frozen weights belong to no module, so they stay out of its parameters and its state."""
     with _disable_current_modes() if torch.compiler.is_compiling() else nullcontext():
-        with torch.device("meta"):  # No random numbers are drawn.
+        with torch.device("meta"), _Uninitialised():
             network = (CausalNetwork if causal else SpeechNetwork)().requires_grad_(False)
         weights = {name: weight.to(device, dtype) for name, weight in _stored(causal).items()}
         network.load_state_dict(weights, assign=True)
