@@ -9,6 +9,7 @@ import pytest
 import torch
 from common import BACKENDS, GPU, assert_close, device_for, mixture, talkers, trained_prior
 from torch import nn
+from torch.autograd import forward_ad
 from torch.export import Dim, export
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -215,3 +216,15 @@ def test_an_export_says_what_it_cannot_do():
     assert_close(fused(X), OGIVE(5)(X), 1e-4)
     with pytest.raises(RuntimeError, match="exported without gradients"):
         fused(X.requires_grad_()).abs().sum().backward()
+
+
+@pytest.mark.parametrize(
+    "module", [FIVE(2), OGIVE(2), WPE(2, 1, 1)], ids=lambda m: type(m).__name__
+)
+def test_forward_mode_gives_the_derivative(module):
+    X = mixture(1, 5, 3, 60)
+    X, tangent = X + 0.1 * torch.randn_like(X), torch.randn_like(X)
+    expected = (module(X + 1e-6 * tangent) - module(X - 1e-6 * tangent)) / 2e-6
+    with forward_ad.dual_level():
+        found = forward_ad.unpack_dual(module(forward_ad.make_dual(X.cfloat(), tangent.cfloat())))
+    assert_close(found.tangent, expected, 1e-2)

@@ -8,8 +8,9 @@ from torch.autograd import Function
 from torch.nn.functional import conv2d, pad, silu
 
 from .._util.checks import check_count, check_range
-from .._util.eager import tracing, tracked
+from .._util.eager import tracked, without_autocast
 from ..ops import valid
+from ..ops.fusion import is_observed
 
 BAND = 4  # bins that the network takes together
 QUIET = 1e-3  # Powers this far under their bin's mean are not told apart.
@@ -89,7 +90,8 @@ class Time:
         return values * self.inside[..., None, None]
 
     def mean(self, values: Tensor) -> Tensor:
-        found = self.share[:, None].to(values.dtype) @ values.flatten(2)
+        with without_autocast(values):  # A sum of powers would overflow half precision.
+            found = self.share[:, None].to(values.dtype) @ values.flatten(2)
         return found.unflatten(2, values.shape[2:])
 
 
@@ -109,7 +111,7 @@ class DilatedBlock(nn.Module):
 
 
 def _convolve(layer: nn.Conv2d, h: Tensor) -> Tensor:
-    if h.is_cpu and layer.dilation[0] > 1 and tracked(layer.weight) and not tracing():
+    if h.is_cpu and layer.dilation[0] > 1 and tracked(layer.weight) and not is_observed():
         return _Dilated.apply(h, layer.weight, layer.dilation[0]) + layer.bias
     return layer(h.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 

@@ -31,7 +31,8 @@ from .matrix import (
     unfolded,
     write,
 )
-from .simd import number, real
+from .numbers import number
+from .simd import real
 from .threads import parallel_for
 
 

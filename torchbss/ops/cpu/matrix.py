@@ -1,6 +1,6 @@
 """Small complex matrices of any size, for LANES bins at once.
 
-Their entries are the *numbers* of `simd`. They are cut from a `Room`, since making and passing
+Their entries are `numbers`. They are cut from a `Room`, since making and passing
 arrays would cost more than the arithmetic does. Tensors come with all their bins along one axis.
 """
 
@@ -12,19 +12,8 @@ import numpy as np
 from ...linalg import LOADING, TINY
 from .jit import routine, task
 from .layout import Array, aligned
-from .simd import (
-    LANES,
-    add_product,
-    conj,
-    if_positive,
-    load_number,
-    number,
-    pointer,
-    real,
-    reciprocal,
-    root,
-    store_number,
-)
+from .numbers import if_positive, load_number, number, pointer, reciprocal, root, store_number
+from .simd import LANES, add_product, conj, real
 
 ENTRY = 2 * LANES  # floats, the real parts first
 FULL = np.zeros(2, np.int64)

@@ -35,7 +35,8 @@ from .matrix import (
     unfolded,
     write,
 )
-from .simd import conj, number, real, reciprocal
+from .numbers import number, reciprocal
+from .simd import conj, real
 from .threads import parallel_for
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba.core import cgutils, types
-from numba.core.types.misc import CPointer
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
@@ -29,7 +28,7 @@ Parts = Sequence[ir.Value]  # [real] or [real, imaginary]
 
 
 class Tile(types.Type):
-    """With a `size` of LANES it is a *number*: one for each bin."""
+    """With a `size` of LANES it is one of `numbers`."""
 
     def __init__(self, parts: int, bits: int = 32, size: int = SIZE) -> None:
         self.parts, self.bits, self.size = parts, bits, size
@@ -133,7 +132,7 @@ class Code:
         return self.context.make_array(self.array)(self.context, self.builder, array)
 
 
-def _lower(result: types.Type, inputs: Sequence[types.Type], body: Callable[..., Any]) -> Any:
+def lower(result: types.Type, inputs: Sequence[types.Type], body: Callable[..., Any]) -> Any:
     """The signature and code generator of `body`, which takes and returns tiles as `Parts`."""
 
     def codegen(context: Any, builder: ir.IRBuilder, _: Any, values: Parts) -> ir.Value:
@@ -150,55 +149,14 @@ def _lower(result: types.Type, inputs: Sequence[types.Type], body: Callable[...,
 @intrinsic
 def zeros(_: Any) -> Any:
     """A complex tile of zeros."""
-    return _lower(COMPLEX, (), lambda code: [COMPLEX.vector(None)] * 2)
+    return lower(COMPLEX, (), lambda code: [COMPLEX.vector(None)] * 2)
 
 
 @intrinsic
 def load(_: Any, array: types.Array, index: Index) -> Any:
     """The tile array[index]: complex if three axes remain, real if two."""
     tile = Tile(array.ndim - len(index) - 1)
-    return _lower(tile, (array, index), lambda code, a, i: code.read(a, i, SIZE, tile.parts))
-
-
-@intrinsic
-def pointer(_: Any, array: types.Array) -> Any:
-    """To the first entry. It does not keep the array alive."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, _: Any, values: Parts) -> ir.Value:
-        return context.make_array(array)(context, builder, *values).data
-
-    return CPointer(array.dtype)(array), codegen
-
-
-@intrinsic
-def load_number(_: Any, floats: CPointer, index: types.Integer) -> Any:
-    """The complex number that starts at floats[index], real part first."""
-
-    def body(code: Code, p: ir.Value, i: ir.Value) -> Parts:
-        return [code.builder.load(part, align=4) for part in code.vectors(p, LANES, 2, i)]
-
-    return _lower(Tile(2, 32, LANES), (floats, index), body)
-
-
-@intrinsic
-def store_number(_: Any, floats: CPointer, index: types.Integer, z: Tile) -> Any:
-    def body(code: Code, p: ir.Value, i: ir.Value, parts: Parts) -> None:
-        for place, part in zip(code.vectors(p, LANES, len(parts), i), parts, strict=True):
-            code.builder.store(part, place, align=4)
-
-    return _lower(types.void, (floats, index, z), body)
-
-
-@intrinsic
-def number(_: Any, value: types.Number) -> Any:
-    """A real number that is the same in every bin."""
-    tile = Tile(1, 32, LANES)
-
-    def body(code: Code, x: ir.Value) -> Parts:
-        first = code.builder.insert_element(tile.vector(None), x, _INT(0))
-        return [code.pick(first, [0] * LANES)]
-
-    return _lower(tile, (types.float32,), body)
+    return lower(tile, (array, index), lambda code, a, i: code.read(a, i, SIZE, tile.parts))
 
 
 @intrinsic
@@ -208,7 +166,7 @@ def window(_: Any, array: types.Array, index: Index) -> Any:
     def body(code: Code, a: ir.Value, i: ir.Value) -> Parts:
         return [code.builder.load(pointer, align=4) for pointer in code.planes(a, i)]
 
-    return _lower(COMPLEX, (array, index), body)
+    return lower(COMPLEX, (array, index), body)
 
 
 @intrinsic
@@ -220,7 +178,7 @@ def assemble(_: Any, array: types.Array, indices: Index) -> Any:
         parts = zip(*frames, strict=True)
         return [code.join([code.builder.load(p, align=4) for p in part]) for part in parts]
 
-    return _lower(COMPLEX, (array, indices), body)
+    return lower(COMPLEX, (array, indices), body)
 
 
 @intrinsic
@@ -231,7 +189,7 @@ def place(_: Any, array: types.Array, index: Index, tile: Tile) -> Any:
         for pointer, part in zip(code.planes(a, i), parts, strict=True):
             code.builder.store(part, pointer, align=4)
 
-    return _lower(types.void, (array, index, tile), body)
+    return lower(types.void, (array, index, tile), body)
 
 
 @intrinsic
@@ -249,7 +207,7 @@ def fetch(_: Any, array: types.Array, index: Index) -> Any:
         whole = code.join([code.call(name, kind, p, _INT(4), mask, kind(None)) for p, mask in rows])
         return [code.pick(whole, range(k, whole.type.count, tile.parts)) for k in range(tile.parts)]
 
-    return _lower(tile, (array, index), body)
+    return lower(tile, (array, index), body)
 
 
 @intrinsic
@@ -269,7 +227,7 @@ def put(_: Any, array: types.Array, index: Index, tile: Tile) -> Any:
                 with arms[1]:
                     code.call(name, ir.VoidType(), row, pointer, _INT(4), mask)
 
-    return _lower(types.void, (array, index, tile), body)
+    return lower(types.void, (array, index, tile), body)
 
 
 @intrinsic
@@ -285,7 +243,7 @@ def fetch_across(_: Any, array: types.Array, index: Index) -> Any:
         places = [f * FRAMES + t for t in range(FRAMES) for f in range(LANES)]
         return [code.pick(whole, [2 * place + part for place in places]) for part in (0, 1)]
 
-    return _lower(COMPLEX, (array, index), body)
+    return lower(COMPLEX, (array, index), body)
 
 
 def _prefetching(lines: int, array: types.Array, index: Index) -> Any:
@@ -293,7 +251,7 @@ def _prefetching(lines: int, array: types.Array, index: Index) -> Any:
         for line in code.pointers(a, i, 16, lines):
             code.call("llvm.prefetch.p0", ir.VoidType(), line, _INT(0), _INT(3), _INT(1))
 
-    return _lower(types.void, (array, index), body)
+    return lower(types.void, (array, index), body)
 
 
 @intrinsic
@@ -318,14 +276,14 @@ def pooled(_: Any, tile: Tile) -> Any:
             total = code.add(total, code.pick(total, [n ^ 1 << bit for n in range(SIZE)]))
         return [total]
 
-    return _lower(REAL, (tile,), body)
+    return lower(REAL, (tile,), body)
 
 
 @intrinsic
 def first_bin(_: Any, tile: Tile) -> Any:
     """In every bin of a real tile, its first."""
     lanes = [n - n % LANES for n in range(SIZE)]
-    return _lower(REAL, (tile,), lambda code, z: [code.pick(z[0], lanes)])
+    return lower(REAL, (tile,), lambda code, z: [code.pick(z[0], lanes)])
 
 
 @intrinsic
@@ -335,7 +293,7 @@ def broadcast(_: Any, array: types.Array, index: Index) -> Any:
     def body(code: Code, a: ir.Value, i: ir.Value) -> Parts:
         return [code.pick(row, [*range(LANES)] * FRAMES) for row in code.read(a, i, LANES, 2)]
 
-    return _lower(COMPLEX, (array, index), body)
+    return lower(COMPLEX, (array, index), body)
 
 
 @intrinsic
@@ -346,7 +304,7 @@ def store(_: Any, array: types.Array, index: Index, tile: Tile) -> Any:
         for pointer, part in zip(code.pointers(a, i, SIZE, len(parts)), parts, strict=True):
             code.builder.store(part, pointer, align=4)
 
-    return _lower(types.void, (array, index, tile), body)
+    return lower(types.void, (array, index, tile), body)
 
 
 @intrinsic
@@ -360,7 +318,7 @@ def accumulate(_: Any, array: types.Array, index: Index, tile: Tile) -> Any:
                 total = code.add(code.pick(part, range(start, start + LANES)), total)
             code.builder.store(total, pointer, align=4)
 
-    return _lower(types.void, (array, index, tile), body)
+    return lower(types.void, (array, index, tile), body)
 
 
 @intrinsic
@@ -377,7 +335,7 @@ def accumulate_product(_: Any, array: types.Array, index: Index, a: Tile, b: Til
         for pointer, total in zip(pointers, totals, strict=True):
             code.builder.store(total, pointer, align=4)
 
-    return _lower(types.void, (array, index, a, b), body)
+    return lower(types.void, (array, index, a, b), body)
 
 
 @intrinsic
@@ -387,61 +345,38 @@ def add_product(_: Any, total: Tile, a: Tile, b: Tile) -> Any:
     def body(code: Code, total: Parts, a: Parts, b: Parts) -> Parts:
         return [*map(code.sum_of, code.terms(a, b), total)]
 
-    return _lower(total, (total, a, b), body)
+    return lower(total, (total, a, b), body)
 
 
 @intrinsic
 def conj(_: Any, tile: Tile) -> Any:
-    return _lower(tile, (tile,), lambda code, z: [z[0], code.neg(z[1])])
+    return lower(tile, (tile,), lambda code, z: [z[0], code.neg(z[1])])
 
 
 @intrinsic
 def real(_: Any, tile: Tile) -> Any:
-    return _lower(Tile(1, tile.bits, tile.size), (tile,), lambda code, z: z[:1])
+    return lower(Tile(1, tile.bits, tile.size), (tile,), lambda code, z: z[:1])
 
 
 @intrinsic
 def widen(_: Any, tile: Tile) -> Any:
     """The complex tile in double precision."""
-    return _lower(WIDE, (tile,), lambda code, z: [code.builder.fpext(p, WIDE.vector) for p in z])
-
-
-@intrinsic
-def reciprocal(_: Any, tile: Tile) -> Any:
-    """Of a real tile."""
-    return _lower(tile, (tile,), lambda code, z: [code.builder.fdiv(tile.vector(1.0), *z)])
-
-
-@intrinsic
-def root(_: Any, tile: Tile) -> Any:
-    """The square root of a real tile."""
-    name = f"llvm.sqrt.v{tile.size}f{tile.bits}"
-    return _lower(tile, (tile,), lambda code, z: [code.call(name, tile.vector, *z)])
-
-
-@intrinsic
-def if_positive(_: Any, x: Tile, a: Tile, b: Tile) -> Any:
-    """a where x is positive, and b elsewhere. All are real."""
-
-    def body(code: Code, z: Parts, a: Parts, b: Parts) -> Parts:
-        return [code.builder.select(code.builder.fcmp_ordered(">", *z, x.vector(None)), *a, *b)]
-
-    return _lower(x, (x, a, b), body)
+    return lower(WIDE, (tile,), lambda code, z: [code.builder.fpext(p, WIDE.vector) for p in z])
 
 
 @intrinsic
 def _neg(_: Any, tile: Tile) -> Any:
-    return _lower(tile, (tile,), lambda code, z: [*map(code.neg, z)])
+    return lower(tile, (tile,), lambda code, z: [*map(code.neg, z)])
 
 
 @intrinsic
 def _add(_: Any, left: Tile, right: Tile) -> Any:
-    return _lower(right, (left, right), lambda code, a, b: [*map(code.add, a, b)])
+    return lower(right, (left, right), lambda code, a, b: [*map(code.add, a, b)])
 
 
 @intrinsic
 def _mul(_: Any, left: Tile, right: Tile) -> Any:
-    return _lower(right, (left, right), lambda code, a, b: [*map(code.sum_of, code.terms(a, b))])
+    return lower(right, (left, right), lambda code, a, b: [*map(code.sum_of, code.terms(a, b))])
 
 
 @overload(operator.neg, strict=False)

@@ -31,7 +31,8 @@ from .matrix import (
     unfolded,
     write,
 )
-from .simd import conj, number, real, reciprocal, root
+from .numbers import number, reciprocal, root
+from .simd import conj, real
 from .threads import parallel_for
 
 
