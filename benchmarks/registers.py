@@ -3,7 +3,7 @@
     python -m benchmarks.registers [--mics 2 6 16] [--bins 257] [--arch 80 89 90] [--traced]
 
 --traced lists the kernels that are traced from torch code, in place of the written ones. Exits with
-an error if a kernel spills more than 256 bytes. A stream's step is exempt: see docs/benchmarks.md.
+an error if a kernel spills more than 256 bytes.
 """
 
 import argparse
@@ -132,7 +132,7 @@ def main():
     for mics, arch in product(args.mics, args.arch):
         for user, compiled, seconds, options in compile_kernels(use, mics, args.bins, arch):
             registers, stack = resources(compiled)
-            spills += stack > MOST_SPILLED and compiled.name != "scan"
+            spills += stack > MOST_SPILLED
             print(
                 f"sm_{arch} {mics:4}  {compiled.name:16} {registers:9} {stack:8} "
                 f"{compiled.metadata.shared:7} {seconds:8.1f}  {user if args.traced else options}",

@@ -1,7 +1,8 @@
-"""Triton 3.9's interpreter, with a fault mended and without the work that it repeats."""
+"""Triton 3.9's interpreter, with a fault mended, with PTX, and without the work that it repeats."""
 
 from dataclasses import replace
 
+import ptx
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -10,6 +11,7 @@ COMPUTED_AS_THEY_ARE = {"fp32", "fp64", "int32", "int64"}
 
 
 def patch():
+    BUILDER.create_inline_asm = ptx.run
     _keep_booleans()
     _patch_once_a_launch()
     _remember_types()

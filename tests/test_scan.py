@@ -19,7 +19,7 @@ from torchbss.priors import PowerLaw, StudentT
 from torchbss.separators import ngiva
 
 # (batch, bins, mics, sources, frames)
-FEW = [(2, 5, 2, 2, 3)]
+FEW = [(2, 5, 2, 2, 3), (1, 9, 4, 3, 3)]
 MANY = [
     (3, 33, 2, 1, 70),
     (1, 1, 3, 3, 17),
@@ -113,6 +113,17 @@ def test_any_step(backend):
     bins, frames = (7, 18) if backend == "triton" and not GPU else (70, 50)
     X, (a, b) = torch.randn(2, bins, 2, frames, dtype=torch.cfloat), torch.randn(2, 2, bins, 1, 1)
     compare(backend, function, (X, a, b, torch.rand(2, 1, 1, 1), torch.rand(1, 1, 1, 1)), 1e-4)
+
+
+@needs_triton
+@pytest.mark.parametrize("held", [1, 7])
+def test_values_that_leave_the_registers_come_back(held, monkeypatch, runs):
+    from torchbss.ops.scan import gpu, ptx
+
+    monkeypatch.setattr(ptx, "HELD", held)
+    monkeypatch.setattr(gpu, "_kernel", cache(gpu._kernel.__wrapped__))
+    test_any_step("triton")
+    test_outputs_states_and_gradients("triton", 2, 5, 2, 2, 3, OnlineAuxIVA, runs)
 
 
 class Cubic(PowerLaw):

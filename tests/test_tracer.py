@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from common import assert_close, mixture
+from common import GPU, assert_close, mixture, needs_triton
 
 from torchbss import OnlineNGIVA, ops
 from torchbss.linalg import abs2
@@ -135,8 +135,11 @@ def random_expression(rng, depth):
     )
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_random_expressions(seed):
+IN_PTX = [pytest.param(seed, "triton", marks=needs_triton) for seed in (8, 9) if not GPU]
+
+
+@pytest.mark.parametrize(("seed", "backend"), [*((seed, "numba") for seed in range(8)), *IN_PTX])
+def test_random_expressions(seed, backend):
     rng, traced = random.Random(seed), []
     while len(traced) < 15:
         text = random_expression(rng, 4)
@@ -151,7 +154,8 @@ def test_random_expressions(seed):
         except (RuntimeError, TypeError, IndexError):  # Torch itself refuses it.
             continue
         print(text)
-        traced.append(agrees(expression))
+        with ops.backend(backend):
+            traced.append(agrees(expression))
     assert sum(traced) >= 5
 
 

@@ -126,12 +126,8 @@ def cases(setup):
     setup = setup._replace(frames=min(setup.frames, FRAMES), recordings=None)
     few = setup._replace(mics=min(setup.mics, 3))
     found = [Case(f"check passes, {setup.mics} mics", partial(passes, setup))]
-    # The online backward pass grows with the cube of the microphones, and so does its compile time.
-    sizes = dict.fromkeys(MODULES, setup) | {
-        "OnlineAuxIVA": setup._replace(mics=min(setup.mics, 4))
-    }
     found.append(Case("check fused functions", partial(fused_functions, setup)))
-    found += [Case(f"check {name}", partial(module, sizes[name], name)) for name in MODULES]
+    found += [Case(f"check {name}", partial(module, setup, name)) for name in MODULES]
     found += [Case(f"check {name}", partial(module, few, name)) for name in VARIANTS]
     for mics in sorted({2, 16} - {setup.mics}):
         found.append(Case(f"check passes, {mics} mics", partial(passes, setup._replace(mics=mics))))

@@ -1,6 +1,7 @@
 """What a kernel does for one frame, and in which order."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -46,7 +47,7 @@ class Program:
         def moved(value: Value) -> Value:
             return new[value] if value >= 0 else -new[-value]
 
-        for index in sorted(n for sweep in self.sweeps for part in sweep for n in part):
+        for index in sorted(self.order):
             kind, operands, detail = old.nodes[index]
             if kind in ("state", "input"):
                 new[index] = recorded[int(detail) + slots * (kind == "input")]
@@ -73,6 +74,27 @@ class Program:
     def pools(self) -> dict[Value, int]:
         """The sums over bins, each with its number."""
         return {p: k for k, p in enumerate(p for sweep in self.sweeps for p in sweep.pools)}
+
+    @cached_property
+    def order(self) -> list[Value]:
+        """Every node that is needed, operands first."""
+        return [index for sweep in self.sweeps for part in sweep for index in part]
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        """How often each node is an operand or a result."""
+        operands = (value for index in self.order for value in self.graph.operands(index))
+        return Counter(map(abs, [*operands, *self.changed.values(), *self.outputs]))
+
+    def multiply_adds(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Each sum with a product that nothing else uses: that sum, the product and the rest."""
+        nodes = self.graph.nodes
+        for index in (index for index in self.order if nodes[index][0] == "add"):
+            a, b = nodes[index][1]
+            for product, rest in ((b, a), (a, b)):
+                if nodes[abs(product)][0] == "multiply" and self.uses[abs(product)] == 1:
+                    yield index, product, rest
+                    break
 
     @cached_property
     def sweeps(self) -> list[Sweep]:

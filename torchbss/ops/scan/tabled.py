@@ -92,10 +92,7 @@ def tabled(program: Program) -> Code:
 def _entries(program: Program) -> Iterator[Entry]:
     """The nodes in order, with each product that only a sum uses folded into that sum."""
     nodes = program.graph.nodes
-    order = [index for sweep in program.sweeps for part in sweep for index in part]
-    uses = Counter(abs(v) for index in order for v in nodes[index][1])
-    uses.update(map(abs, [*program.changed.values(), *program.outputs]))
-    entries = {index: nodes[index][:2] for index in order}
+    entries = {index: nodes[index][:2] for index in program.order}
 
     def times(sign: Value, operands: tuple[Value, ...]) -> tuple[Value, ...]:
         """The operands of a sum of products, such that it has this sign."""
@@ -105,23 +102,14 @@ def _entries(program: Program) -> Iterator[Entry]:
             else operands
         )
 
-    for index in (index for index in order if nodes[index][0] == "add"):
-        a, b = nodes[index][1]
-        for product, rest in ((b, a), (a, b)):
-            if nodes[abs(product)][0] == "multiply" and uses[abs(product)] == 1:
-                first, second = entries.pop(abs(product))[1]
-                kind, earlier = entries[abs(rest)]
-                if (
-                    kind.startswith("products")
-                    and len(earlier) < 2 * TERMS
-                    and uses[abs(rest)] == 1
-                ):
-                    operands = times(rest, entries.pop(abs(rest))[1])
-                else:
-                    operands = (rest,)
-                operands += first if product > 0 else -first, second
-                entries[index] = f"products{len(operands) // 2}", operands
-                break
+    for index, product, rest in program.multiply_adds():
+        first, second = entries.pop(abs(product))[1]
+        kind, earlier = entries[abs(rest)]
+        has_room = kind.startswith("products") and len(earlier) < 2 * TERMS
+        joins = has_room and program.uses[abs(rest)] == 1
+        operands = times(rest, entries.pop(abs(rest))[1]) if joins else (rest,)
+        operands += first if product > 0 else -first, second
+        entries[index] = f"products{len(operands) // 2}", operands
     for own, pools in program.sweeps:
         yield from ((entries[i][0], i, entries[i][1]) for i in own if i in entries)
         yield from (("post", p, nodes[p][1]) for p in pools)

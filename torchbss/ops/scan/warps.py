@@ -1,8 +1,4 @@
-"""What the Triton kernel of a scan calls: memory access, and sums across the warps of a stream.
-
-Memory is reached through PTX. For every `tl.load` and `tl.store`, Triton's coalescing pass takes
-time quadratic in the kernel's size, which for these kernels adds up to many minutes.
-"""
+"""What the Triton kernel of a scan calls for its sums across the warps of a stream."""
 
 from typing import TypeAlias
 
@@ -11,30 +7,7 @@ import triton.language as tl
 
 Tensor: TypeAlias = tl.tensor
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter knows no PTX.
-
-
-@triton.jit
-def load(pointers: Tensor) -> Tensor:
-    if INTERPRETED:
-        return tl.load(pointers)
-    else:
-        return _ptx("ld.global.f32 $0, [$1];", "=f,l", (pointers,))
-
-
-@triton.jit
-def store(pointers: Tensor, values: Tensor) -> None:
-    if INTERPRETED:
-        tl.store(pointers, values)
-    else:
-        _ptx("st.global.f32 [$1], $2;", "=f,l,f", (pointers.to(tl.int64), values))
-
-
-@triton.jit
-def prefetch(pointers: Tensor) -> None:
-    """Any address will do, valid or not."""
-    if not INTERPRETED:
-        _ptx("prefetch.global.L2 [$1];", "=f,l", (pointers,))
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -68,7 +41,9 @@ def pool(
         for k in tl.static_range(len(terms)):
             word = stamp | sums[k].to(tl.uint32, bitcast=True).to(tl.int64)
             place = (board + k * PARTS + part).to(tl.int64)
-            _ptx("st.relaxed.gpu.global.b64 [$1], $2;", "=f,l,l", (place, word))
+            tl.inline_asm_elementwise(  # It must have a result, even if it sets none.
+                "st.relaxed.gpu.global.b64 [$1], $2;", "=f,l,l", (place, word), tl.float32, False, 1
+            )
         posted, waiting = _read(board, stamp, len(terms), PARTS)
         while waiting:
             posted, waiting = _read(board, stamp, len(terms), PARTS)
@@ -91,9 +66,3 @@ def _read(board: Tensor, stamp: Tensor, COUNT: tl.constexpr, PARTS: tl.constexpr
         shares += (tl.where(part < PARTS, words.to(tl.int32).to(tl.float32, bitcast=True), 0.0),)
         missing |= words < stamp
     return shares, tl.max(missing.to(tl.int32), 0) > 0
-
-
-@triton.jit
-def _ptx(code: tl.constexpr, kinds: tl.constexpr, operands: tl.tuple) -> Tensor:
-    """An instruction must have a result, $0, even if it sets none."""
-    return tl.inline_asm_elementwise(code, kinds, operands, tl.float32, is_pure=False, pack=1)
