@@ -17,6 +17,7 @@ from . import plain
 from .derivatives import Chained
 from .fusion import fused
 from .library import Launcher
+from .memory import empty
 
 
 def valid(lengths: Tensor, size: int) -> Tensor:
@@ -87,11 +88,14 @@ class Frames:
     def cut(self, lengths: Tensor, size: int) -> "Frames":
         """On the kernels: each `size` frames as an item, without leaving their layout."""
         Z, runs = self.data, size // self.launcher.kernels(dry=True).run
-        filling = Z.new_zeros(len(Z), -Z.shape[1] % runs, *Z.shape[2:])
+        batch, used, *tile = Z.shape
+        filled = empty((batch, -(-used // runs) * runs, *tile), Z.dtype, Z.device)
+        filled[:, :used], filled[:, used:] = Z, Z.new_zeros(())
         own, inverse_length = counted(lengths, self.dtype)
         launcher = self.launcher._replace(lengths=own, frames=size)
-        Z = torch.cat([Z, filling], 1).view(-1, runs, *Z.shape[2:])
-        return Frames(Z, lengths, inverse_length, launcher, self.channels)
+        return Frames(
+            filled.view(-1, runs, *tile), lengths, inverse_length, launcher, self.channels
+        )
 
     def spectra(self) -> Tensor:
         """x as an ordinary tensor."""

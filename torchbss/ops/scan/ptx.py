@@ -10,6 +10,7 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
+from ctypes import c_float
 from typing import NamedTuple
 
 from .graph import Value
@@ -103,7 +104,8 @@ class Frame:
     def _operand(self, value: Value) -> str:
         kind, _, number = self.program.graph.nodes[index := abs(value)]
         if kind == "constant":
-            return "0f" + struct.pack(">f", math.copysign(number, value)).hex().upper()
+            single = c_float(math.copysign(number, value)).value  # infinite if it is too large
+            return "0f" + struct.pack(">f", single).hex().upper()
         if index not in self.held:
             place, self.held[index] = self.homes[index], self._register()
             time = max(len(self.lines) - EARLY, self.written.get(place, -1)) + 0.5
