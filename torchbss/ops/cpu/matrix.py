@@ -52,7 +52,7 @@ def for_each_block(work: Callable) -> Any:
     return share
 
 
-@routine
+@task
 def matrix(room: Room, rows: int, columns: int) -> Matrix:
     """Of zeros."""
     start = room.counts[0]
@@ -60,8 +60,8 @@ def matrix(room: Room, rows: int, columns: int) -> Matrix:
     if end > room.counts[1]:
         raise MemoryError
     room.counts[0] = end
-    for at in range(start, end):
-        room.values[at] = 0
+    for at in range(start, end, LANES):
+        store_number(room.values, at, number(0))
     return Matrix(room, start, rows, columns)
 
 
@@ -118,9 +118,8 @@ def scaled(gain: Number, A: Matrix) -> Matrix:
     return add(gain, A, matrix(A.room, A.rows, A.columns))
 
 
-@routine
-def add_times(A: Matrix, B: Matrix, out: Matrix) -> Matrix:
-    """Add A B to `out`, and return that."""
+@task
+def _add_times(A: Matrix, B: Matrix, out: Matrix) -> Matrix:
     for i in range(A.rows):
         for k in range(B.rows):
             add_row(out, i, entry(A, i, k), B, k, 0, B.columns)
@@ -128,8 +127,14 @@ def add_times(A: Matrix, B: Matrix, out: Matrix) -> Matrix:
 
 
 @routine
+def add_times(A: Matrix, B: Matrix, out: Matrix) -> Matrix:
+    """Add A B to `out`, and return that."""
+    return _add_times(A, B, out)
+
+
+@routine
 def times(A: Matrix, B: Matrix) -> Matrix:
-    return add_times(A, B, matrix(A.room, A.rows, B.columns))
+    return _add_times(A, B, matrix(A.room, A.rows, B.columns))
 
 
 @routine
@@ -166,7 +171,7 @@ def inner(A: Matrix, B: Matrix) -> Number:
 @routine
 def normalise(A: Matrix, B: Matrix) -> Number:
     """Multiply A, in place, by the gain `inner(A, B)`^-½, and return that."""
-    gain = reciprocal(root(inner(A, B) + number(TINY**2)))
+    gain = reciprocal(root(real(dot(A, B)) + number(TINY**2)))
     for n in range(A.rows * A.columns):
         assign(A, 0, n, gain * entry(A, 0, n))
     return gain
