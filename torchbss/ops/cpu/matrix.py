@@ -1,7 +1,7 @@
 """Small complex matrices of any size, for LANES bins at once.
 
-Their entries are `numbers`. They are cut from a `Room`, since making and passing
-arrays would cost more than the arithmetic does. Tensors come with all their bins along one axis.
+Their entries are `numbers`. They are cut from a `Room`, since making and passing arrays would cost
+more than the arithmetic does. Tensors come with all their bins along one axis.
 """
 
 from collections.abc import Callable
