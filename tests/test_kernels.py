@@ -303,7 +303,8 @@ def test_triton_kernels_compile_without_spills():
 @needs_triton
 def test_traced_kernels_compile():
     found = Counter((name, user) for name, user, _ in compiled("--arch", "80", "--traced"))
-    users = [("fused", user) for user in ("SpeechExtractor", "OGIVE", "NGIVA", "FrontEnd")]
+    users = [("fused", user) for user in ("SpeechExtractor", "OGIVE", "AuxIVA", "NGIVA")]
+    users += [("fused", "FrontEnd")]
     assert all(found[user] >= 2 for user in (*users, ("scan", "OnlineAuxIVA")))  # both directions
 
 
@@ -376,10 +377,13 @@ WAITLESS = {
 @pytest.mark.parametrize("name", WAITLESS)
 def test_an_iteration_never_waits_for_the_device(name, training, monkeypatch):
     """More iterations add launches, and nothing that the host must wait for."""
-    from torchbss.ops import gpu
+    from torchbss.ops import fusion, gpu
+    from torchbss.ops.fusion import gpu as fused
 
     launches, X = [], mixture(2, 5, 3, 9, torch.cfloat).to(device_for("triton"))
-    monkeypatch.setattr(gpu, "launch", lambda *a, **k: launches.append(a[0]))
+    for module, starter in ((gpu, "launch"), (fused, "start")):
+        monkeypatch.setattr(module, starter, lambda *a, **k: launches.append(a[0]))
+    monkeypatch.setattr(fusion, "is_observed", lambda: False)  # `HostWaits` would undo the fusion.
     monkeypatch.setattr(torch, "empty", torch.ones)  # in the place of what the kernels would give
 
     def counts(n_iter):
@@ -398,7 +402,7 @@ def test_an_iteration_never_waits_for_the_device(name, training, monkeypatch):
     counts(3), counts(23)  # Kernels are traced once, and step sizes uploaded once.
     (few, launched), (many, more) = counts(3), counts(23)
     assert 0 < few == many
-    assert more >= launched + 20
+    assert more >= launched + 40
 
 
 def counted(name):

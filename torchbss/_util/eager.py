@@ -8,6 +8,7 @@ from functools import wraps
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # From a call's arguments to the last size, or the value, of some results, by their paths.
 Sizes = Callable[..., dict[str, int]]
@@ -59,6 +60,11 @@ def without_autocast(like: Tensor) -> AbstractContextManager:
 def tracked(*values: object) -> bool:
     """Whether autograd would record an operation on these values."""
     return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, which a kernel would drop."""
+    return forward_ad._current_level >= 0
 
 
 def tracing() -> bool:

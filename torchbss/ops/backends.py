@@ -8,10 +8,9 @@ from importlib import import_module
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .._util.checks import check_choice
-from .._util.eager import real_builtins
+from .._util.eager import in_forward_mode, real_builtins
 
 BACKENDS = ("auto", "torch", "numba", "triton")
 KERNEL_MICS = range(2, 33)
@@ -40,7 +39,7 @@ def backend_for(device: torch.device, dtype: torch.dtype, mics: int, traced: boo
     """What runs passes or `traced` steps on such spectra: `numba`, `triton` or `torch`."""
     if dtype != torch.complex64 or mics not in KERNEL_MICS or (traced and mics > TRACED_MICS):
         return "torch"
-    if forward_ad._current_level >= 0:  # A kernel would drop the tangents.
+    if in_forward_mode():
         return "torch"
     if _chosen != "auto":
         return _chosen
@@ -51,7 +50,7 @@ def backend_for(device: torch.device, dtype: torch.dtype, mics: int, traced: boo
 
 def for_loops(like: Tensor) -> str:
     """What runs a kernel that loops over all its axes, and so takes any size."""
-    is_usual = _chosen == "auto" and like.is_cpu and forward_ad._current_level < 0
+    is_usual = _chosen == "auto" and like.is_cpu and not in_forward_mode()
     if is_usual and _numba_works.get(True):  # sooner
         return "numba"
     return backend_for(like.device, torch.complex64, KERNEL_MICS[0], traced=True)

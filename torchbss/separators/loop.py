@@ -1,5 +1,6 @@
 """The one loop: iteration, stopping, history and checkpointing."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,8 +15,9 @@ from .._util.branches import maybe, unreadable
 from .._util.constants import constant
 from ..linalg import abs2
 from ..ops import Frames, backend, chosen_backend
+from ..ops.naming import is_ours
 from ..priors.weighting import State, Weighting
-from ..rules import Rate, RuleState
+from ..rules import Rate, Rule, RuleState
 
 # Asking an accelerator whether every item has stopped makes the host wait, so ask rarely.
 POLL = 20
@@ -40,6 +42,16 @@ def repeated(step: Step) -> Steps:
         return W, memory, gradient
 
     return steps
+
+
+def for_rule(update: Callable, rule: Rule) -> Callable:
+    """A `fused` update as it is, or in plain torch if the rule is a user's own."""
+    return update if is_ours(rule) else inspect.unwrap(update)
+
+
+def fused_rate(rate: Rate, like: Tensor) -> Rate:
+    """A step size as a `fused` update takes it: a number, or a tensor of shape (1, 1, 1, 1)."""
+    return rate.to(like).view(1, 1, 1, 1) if isinstance(rate, Tensor) else rate
 
 
 class Iteration(NamedTuple):

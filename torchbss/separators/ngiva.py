@@ -4,7 +4,6 @@ With y = W x, the prior's weights g and G = mean(g y yᴴ), the plain step is W 
 That is equation 5 of Harris and others, as cited in `online.ngiva`. `torchbss.rules` has the steps.
 """
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 
@@ -14,14 +13,13 @@ from .. import rules
 from .._util.checks import check_choice
 from ..linalg import abs2, dot, inverse, off_diagonal
 from ..ops import fused
-from ..ops.naming import is_ours
 from ..priors import Gauss, Laplace
 from ..rules import Rate, Rule, RuleState
 from ..stages.base import Choice
 from ..stages.mixture import Mixture
 from ..stages.start import decorrelated_start
 from .base import Separator
-from .loop import Iteration, repeated
+from .loop import Iteration, for_rule, fused_rate, repeated
 
 # Each rule with its default step size and prior. The rules that set the sources' scale take away
 # the floor of a heavy-tailed prior, and with it their own stability.
@@ -112,10 +110,10 @@ class NGIVA(Separator):
         limit = HEADROOM * abs2(W).sum((1, 2, 3), keepdim=True) + 1e-20
         damping = (LOUD / mixture.level.square().clamp_min(LOUD)).to(limit.dtype)
 
-        rotate = _rotate if is_ours(self.rule) else inspect.unwrap(_rotate)
+        rotate = for_rule(_rotate, self.rule)
 
         def step(W: Tensor, memory: RuleState, rate: Rate) -> tuple[Tensor, RuleState, Tensor]:
-            rate = rate.to(limit).view(1, 1, 1, 1) if isinstance(rate, Tensor) else rate
+            rate = fused_rate(rate, limit)
             W, gradient, *after = rotate(W, moment(W), damping, limit, rate, self.rule, *memory)
             return W, tuple(after), gradient
 

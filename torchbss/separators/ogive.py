@@ -13,7 +13,6 @@ D is Ĉ^-½ where a bin is whitened, or for the natural gradient the de-mixing m
 `rules.AdaGrad` is (13). The code holds wᴴ, as a row, and steps on the preconditioned data (10).
 """
 
-import inspect
 from collections.abc import Sequence
 
 import torch
@@ -30,13 +29,12 @@ from ..functional.filters import check_block
 from ..linalg import dot, identity_like, inverse_root, norm2, unit
 from ..ops import Frames, fused
 from ..ops.matrices import product
-from ..ops.naming import is_ours
 from ..rules import Rate, Rule, RuleState
 from ..stages.base import Choice
 from ..stages.mixture import Mixture
 from .base import Separator
 from .csv import by_block
-from .loop import Iteration, Steps, repeated
+from .loop import Iteration, Steps, for_rule, fused_rate, repeated
 
 SPEECH_BAND = 156.0, 2500.0  # Hz; "band" whitens outside it
 DOMINANT_SIR = 5.0  # dB; "oracle" whitens up to it
@@ -180,7 +178,7 @@ class OGIVE(Separator):
             basis = torch.where(whitened, identity_like(v), mixture.colour * scale).to(frames.dtype)
         guard = ((scale == 0) + 1e-20).to(W.real.dtype)  # Empty bins get a gradient of 0 / 1.
         weighting, is_natural = mixture.weighting, self.preconditioner == "natural"
-        descend = _descend if is_ours(self.rule) else inspect.unwrap(_descend)
+        descend = for_rule(_descend, self.rule)
 
         def rows(W: Tensor) -> Tensor:
             return W if basis is None else product(W, basis)
@@ -192,8 +190,7 @@ class OGIVE(Separator):
             else:
                 weights = by_block(weighting, v, self.block)
                 moment, a = frames.moment(torch.cat([v, v], 2), weights).split(1, 2)
-            rate = rate.to(guard).view(1, 1, 1, 1) if isinstance(rate, Tensor) else rate
-            given = guard, rate, basis, is_natural, self.rule
+            given = guard, fused_rate(rate, guard), basis, is_natural, self.rule
             W, delta, *after = descend(W, moment, a, *given, *memory)
             return W, tuple(after), delta
 

@@ -13,9 +13,9 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 
-from ..._util.eager import tracing, tracked, without_autocast
+from ..._util.eager import in_forward_mode, tracing, tracked, without_autocast
 from .. import backends
 from .standins import Standin
 from .trace import Trace, kind_of
@@ -38,8 +38,7 @@ def fused[Traceable: Callable](**axes: str) -> Callable[[Traceable], Traceable]:
 
 def is_observed() -> bool:
     """Whether something follows torch's operations, and would miss a kernel."""
-    dual = forward_ad._current_level >= 0
-    return tracing() or torch._C._len_torch_dispatch_stack() > 0 or dual
+    return tracing() or torch._C._len_torch_dispatch_stack() > 0 or in_forward_mode()
 
 
 def holds_values(argument: object) -> bool:
